@@ -1,0 +1,1 @@
+"""Name a species from photos."""

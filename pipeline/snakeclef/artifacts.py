@@ -1,0 +1,99 @@
+"""Staleness is computed: each artifact's manifest records what it was made from, and by which source."""
+
+import hashlib
+import json
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any, Literal
+
+from snakeclef.errors import InputError
+from snakeclef.workspace import write_json
+
+FORMAT = 1
+PACKAGE = Path(__file__).parent
+# Larger files are compared by size alone, so that a rerun with nothing to do is quick.
+REHASH_BYTES = 2**24
+
+State = Literal["up to date", "not made", "inputs changed", "code changed"]
+
+
+def fingerprint(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:16]
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+
+
+@cache
+def source_digest(costly: bool) -> str:
+    """The code behind weights and logits (`costly`), or behind everything else."""
+    pixels = {*PACKAGE.glob("vision/**/*.py"), PACKAGE / "imaging.py", PACKAGE / "settings.py"}
+    files = pixels if costly else {file for file in PACKAGE.rglob("*.py") if "vision" not in file.parts[-3:-1]}
+    return fingerprint([file_digest(file) for file in sorted(files)])
+
+
+def check_format(version: object, path: Path) -> None:
+    if str(version) != str(FORMAT):
+        raise InputError(f"{path} has format {version}, and this snakeclef reads format {FORMAT}. Upgrade snakeclef.")
+
+
+@dataclass(frozen=True)
+class Artifact:
+    manifest_path: Path
+    key: str  # a fingerprint of the inputs and of the settings that they depend on
+    files: tuple[Path, ...]
+    costly: bool = False
+
+    def manifest(self) -> dict[str, Any]:
+        """The stored manifest, or {} when there is none."""
+        try:
+            manifest: dict[str, Any] = json.loads(self.manifest_path.read_bytes())
+        except (FileNotFoundError, ValueError):
+            return {}
+        check_format(manifest.get("format"), self.manifest_path)
+        return manifest
+
+    def state(self) -> State:
+        manifest = self.manifest()
+        if not manifest or not all(self.is_intact(file) for file in self.files):
+            return "not made"
+        if manifest["key"] != self.key:
+            return "inputs changed"
+        return "up to date" if manifest["source"] == source_digest(self.costly) else "code changed"
+
+    def is_intact(self, file: Path) -> bool:
+        recorded = self.manifest().get("files", {}).get(self._name(file))
+        if not recorded or not file.is_file() or file.stat().st_size != recorded["bytes"]:
+            return False
+        return bool(recorded["bytes"] > REHASH_BYTES or file_digest(file) == recorded["digest"])
+
+    def is_usable(self) -> bool:
+        """An edit to the code reruns what is cheap, and leaves what is costly to the user's --redo."""
+        state = self.state()
+        return state == "up to date" or (self.costly and state == "code changed")
+
+    def digest(self) -> str:
+        """The content's fingerprint, for the keys of what is made from it."""
+        return fingerprint([file["digest"] for file in self.manifest().get("files", {}).values()])
+
+    @contextmanager
+    def making(self) -> Iterator[dict[str, Any]]:
+        """Write the files inside this block. Facts put in the yielded dict join the manifest."""
+        started = time.monotonic()
+        self.manifest_path.unlink(missing_ok=True)
+        facts: dict[str, Any] = {}
+        yield facts
+        files = {self._name(file): {"bytes": file.stat().st_size, "digest": file_digest(file)} for file in self.files}
+        facts["seconds"] = round(facts.get("seconds", 0) + time.monotonic() - started, 2)
+        manifest = {"format": FORMAT, "key": self.key, "source": source_digest(self.costly), "files": files}
+        write_json(self.manifest_path, manifest | facts)
+
+    def _name(self, file: Path) -> str:
+        return os.path.relpath(file, self.manifest_path.parent)

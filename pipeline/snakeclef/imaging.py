@@ -1,0 +1,63 @@
+"""The one decoder: the audit, training and prediction all see a photo through `decode`."""
+
+import hashlib
+import io
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image, ImageFile, ImageOps
+
+MAX_PIXELS = 250_000_000
+# No format that runs a helper program (EPS) is opened.
+FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF")
+
+Image.MAX_IMAGE_PIXELS = None  # `open_photo` applies MAX_PIXELS, with a clearer message
+ImageFile.LOAD_TRUNCATED_IMAGES = True
+
+
+class Check(NamedTuple):
+    digest: str = ""  # of the file's bytes; empty when the photo cannot be used
+    short_side: int = 0
+    problem: str = ""
+
+
+def open_photo(content: bytes) -> Image.Image:
+    photo = Image.open(io.BytesIO(content), formats=FORMATS)
+    if photo.width * photo.height > MAX_PIXELS:
+        raise ValueError(f"{photo.width} x {photo.height} is over the limit of {MAX_PIXELS // 10**6} megapixels")
+    return photo
+
+
+def decode(content: bytes, least_side: int | None = None) -> Image.Image:
+    """An upright 8-bit RGB photo. With `least_side`, a JPEG may be decoded smaller, but not below that."""
+    photo = open_photo(content)
+    if least_side:
+        photo.draft(None, (least_side, least_side))
+    ImageOps.exif_transpose(photo, in_place=True)
+    if photo.mode.startswith("I"):  # Pillow's own conversion clips 16-bit grey to white
+        photo = Image.fromarray((np.asarray(photo) >> 8).astype(np.uint8))
+    if photo.has_transparency_data:
+        photo = Image.alpha_composite(Image.new("RGBA", photo.size, "white"), photo.convert("RGBA"))
+    return photo if photo.mode == "RGB" else photo.convert("RGB")
+
+
+def resize_short_side(photo: Image.Image, side: int) -> Image.Image:
+    short = min(photo.size)
+    return photo.resize((photo.width * side // short, photo.height * side // short), Image.Resampling.BICUBIC)
+
+
+def check(path: Path) -> Check:
+    try:
+        content = path.read_bytes()
+        header = open_photo(content)
+        decode(content, least_side=64)
+    except FileNotFoundError:
+        return Check(problem="missing")
+    except Image.UnidentifiedImageError:
+        return Check(problem="unreadable: not a photo")
+    except Exception as error:  # Decoders raise many kinds of error on damaged files.
+        return Check(problem=f"unreadable: {error}")
+    last_scan_is_open = header.format == "JPEG" and content.rfind(b"\xff\xd9") < content.rfind(b"\xff\xda")
+    problem = "truncated: used as far as it goes" if last_scan_is_open else ""
+    return Check(hashlib.sha256(content).hexdigest()[:16], min(header.size), problem)

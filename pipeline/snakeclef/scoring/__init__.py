@@ -1,0 +1,1 @@
+"""Everything after the logits, as array arithmetic: priors, the ensemble and metrics."""

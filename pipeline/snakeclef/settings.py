@@ -1,0 +1,216 @@
+"""Every setting, with its default and its help. The defaults are our best choices; `paper` spells out the paper's."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Discriminator, Field, StringConstraints, Tag, model_validator
+
+View = Literal[
+    "centre", "top-left", "top-right", "bottom-left", "bottom-right",
+    "centre-flip", "top-left-flip", "top-right-flip", "bottom-left-flip", "bottom-right-flip",
+]  # fmt: skip
+FIVE_CROPS: tuple[View, ...] = ("centre", "top-left", "top-right", "bottom-left", "bottom-right")
+VIEW_SETS: dict[str, tuple[str, ...]] = {
+    "centre": ("centre",),
+    "flip": ("centre", "centre-flip"),
+    "five-crop": FIVE_CROPS,
+    "ten-crop": (*FIVE_CROPS, *(f"{view}-flip" for view in FIVE_CROPS)),
+}
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False)
+
+
+class Data(Settings):
+    max_bad_photos: float = Field(0.02, ge=0, le=1)
+    """The share of the train photos, and of the test photos, that may be missing or unreadable."""
+    photo_size: Literal["small", "medium", "large"] = "large"
+    """Which of SnakeCLEF's sizes to read; the nearest that is there."""
+    synthetic: bool = False
+    """Generate the data, unless `--data` names some."""
+
+
+class Folds(Settings):
+    count: int = Field(5, ge=2, le=100)
+    """How many folds."""
+    group_by: str = "observation_id"
+    """Photos that share this column's value stay in one fold. An observation always does."""
+    seed: int = Field(0, ge=0)
+    """Another seed gives another split."""
+    file: Path | None = None
+    """Your own folds, as a CSV with `file_path` and `fold`. It is never written to."""
+
+
+class Model(Settings):
+    """A member that is trained here."""
+
+    backbone: str
+    """Any timm name."""
+    pretrained: bool = True
+    """Start from the backbone's published weights."""
+    weights: Path | None = None
+    """Start from this local checkpoint, in place of the download."""
+    size: int = Field(224, ge=16, le=2048)
+    """The input's side, in pixels."""
+    pool: Literal["default", "mean"] = "default"
+    """`mean` gives a ViT the mean of its patch tokens, then a fresh LayerNorm."""
+    head: Literal["linear"] = "linear"
+    """What stands on the backbone."""
+    folds: tuple[Annotated[int, Field(ge=0)], ...] | Literal["all"] = (0,)
+    """One model is trained for each fold named, and holds it out. `[]` trains one model on all the data."""
+    seed: int = Field(0, ge=0, lt=2**32)
+    """Decides the head's start, the order of the photos and every augmentation."""
+
+    frozen: bool = False
+    """Keep the backbone as it is, and cache its outputs. There is no augmentation, and a head is fitted in seconds."""
+    tuned_blocks: int = Field(0, ge=0)
+    """For a frozen ViT: train this many last blocks with the head, on cached tokens."""
+    head_penalty: float = Field(0.2, gt=0)
+    """The L2 penalty of a frozen member's head."""
+
+    epochs: int = Field(10, ge=1)
+    """Passes over the training photos."""
+    batch: int = Field(64, ge=2)
+    """The total batch, over all cards and accumulated steps."""
+    base_lr: float = Field(4e-3, gt=0)
+    """The peak learning rate is `base_lr * batch / 256`."""
+    min_lr: float = Field(1e-6, ge=0)
+    """Where the cosine ends."""
+    warmup: float = Field(0.1, ge=0, lt=1)
+    """The share of the run over which the rate rises from zero."""
+    layer_decay: float | None = Field(None, gt=0, le=1)
+    """Each layer's rate over that of the layer above. Unset: 0.75, or 1 for a backbone with BatchNorm."""
+    weight_decay: float = Field(0.05, ge=0)
+    """Biases, norms, the class token and the position embedding get none."""
+    clip_gradient: float | None = Field(None, gt=0)
+    """The largest gradient norm."""
+    drop_path: float = Field(0.0, ge=0, lt=1)
+    """Stochastic depth at the last block."""
+
+    loss: Literal["elal", "cross-entropy"] = "elal"
+    """ELAL shifts the logits by each class's effective size, in training only."""
+    beta: float = Field(1 - 1e-6, ge=0, lt=1)
+    """ELAL's β. At 0 it is cross-entropy; near 1, logit adjustment."""
+    tau: float = Field(1.0, ge=0)
+    """ELAL's τ, the strength of the shift."""
+    label_smoothing: float = Field(0.1, ge=0, lt=1)
+    """The share of each target that is spread over all classes."""
+
+    crop_area: float = Field(0.35, gt=0, le=1)
+    """The least area of the random crop. At 1 there is none, and training sees the centre view."""
+    flip: float = Field(0.5, ge=0, le=1)
+    """The chance of a horizontal flip."""
+    randaugment: str = Field("", pattern=r"^(rand(-(m|n|mstd|mmax|inc)\d+(\.\d+)?)*)?$")
+    """timm's RandAugment, such as `rand-m9-mstd0.5-inc1`. Empty for none."""
+    erasing: float = Field(0.0, ge=0, le=1)
+    """The chance that a rectangle is replaced by noise."""
+    mixup: float = Field(0.0, ge=0)
+    """Mixup's alpha; 0 for none."""
+    cutmix: float = Field(0.0, ge=0)
+    """CutMix's alpha; 0 for none. With both, each batch gets one of the two."""
+    shrink: bool = True
+    """Shrink large training photos once, to the size that the smallest crop needs, if the disk has room."""
+
+    views: Literal["centre", "flip", "five-crop", "ten-crop"] | Annotated[tuple[View, ...], Field(min_length=1)] = (
+        "flip"
+    )
+    """The views whose logits are averaged: a set's name, or a list such as `["centre", "top-left-flip"]`."""
+    crop_fraction: float = Field(0.875, ge=0.25, le=1)
+    """For the views, the short side is resized to `size / crop_fraction`."""
+    weight: float = Field(1.0, gt=0)
+    """The member's weight in the ensemble."""
+    max_photos: int | None = Field(None, ge=1)
+    """Leave this member out when the data has more photos than this."""
+    needs_bf16: bool = False
+    """Leave this member out on a CPU without bf16, where it would take three times as long."""
+
+    @model_validator(mode="after")
+    def _freezing_makes_sense(self) -> Self:
+        if self.tuned_blocks and not self.frozen:
+            raise ValueError("tuned_blocks needs frozen = true")
+        if self.frozen and not (self.pretrained or self.weights):
+            raise ValueError("a frozen member needs pretrained weights, or a weights file")
+        if self.frozen and (self.erasing or self.cutmix or self.randaugment):
+            raise ValueError(
+                "a frozen member sees no pixels in training, so it takes no erasing, cutmix or randaugment"
+            )
+        return self
+
+    @property
+    def fits_head_only(self) -> bool:
+        return self.frozen and not self.tuned_blocks
+
+    @property
+    def view_names(self) -> tuple[str, ...]:
+        return VIEW_SETS[self.views] if isinstance(self.views, str) else tuple(dict.fromkeys(self.views))
+
+    def training_settings(self) -> dict[str, Any]:
+        """What the weights depend on. Defaults are left out, so that a new setting does not disown old weights."""
+        later = {"folds", "views", "weight", "weights", "max_photos", "needs_bf16"}
+        trains_on_centre_view = self.frozen or self.crop_area == 1
+        unused = later if trains_on_centre_view else later | {"crop_fraction"}
+        return self.model_dump(mode="json", exclude_defaults=True, exclude=unused)
+
+
+class Outside(Settings):
+    """A member that is someone else's predictions."""
+
+    scores: Path
+    """Parquet: `file_path`, then a column of logits for each class. Labelled rows are taken as out-of-fold."""
+    weight: float = Field(1.0, gt=0)
+    """The member's weight in the ensemble."""
+
+
+def _member_kind(member: Any) -> str:
+    return "Outside" if isinstance(member, Outside) or (isinstance(member, dict) and "scores" in member) else "Model"
+
+
+Member = Annotated[Annotated[Model, Tag("Model")] | Annotated[Outside, Tag("Outside")], Discriminator(_member_kind)]
+MemberName = Annotated[str, StringConstraints(pattern=r"^\w[\w-]{0,59}$")]
+
+
+class Priors(Settings):
+    kind: Literal["smoothed", "masks"] = "smoothed"
+    """`masks` are the paper's: a class never seen with a photo's value is ruled out."""
+    fields: tuple[str, ...] | None = None
+    """The metadata columns to use. Unset: `code` and `endemic`, where the data has them."""
+    iso_mapping: bool = True
+    """Count the organisers' ISO mapping as evidence for `code`."""
+    smoothing: float = Field(0.02, gt=0)
+    """The photos added to each count, for `smoothed`."""
+    frequency_power: float = Field(0.0, ge=-2, le=2)
+    """Probabilities are multiplied by class size to this power."""
+
+
+class Hardware(Settings):
+    """How the work is done. A change here retrains nothing."""
+
+    processes: int | None = Field(None, ge=1)
+    """How many to start through torchrun. Unset: one for each visible GPU."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """`auto` follows what the card or CPU does natively."""
+    compile: bool | None = None
+    """Use torch.compile. Unset: on a GPU that supports it, for runs long enough to repay it."""
+    card_batch: int | None = Field(None, ge=2)
+    """The most photos on a card at once. Unset: as many as fit."""
+    checkpoint_activations: bool | None = None
+    """Recompute activations to save memory. Unset: only when the card needs it."""
+    workers: int | None = Field(None, ge=0)
+    """Loader processes for each rank. Unset: from the cores."""
+    checkpoint_minutes: float = Field(5, ge=0)
+    """The most work that a crash can lose."""
+    limit_minutes: float | None = Field(None, gt=0)
+    """Save and stop this long after the command began."""
+
+
+class Recipe(Settings):
+    data: Data = Data()
+    folds: Folds = Folds()
+    members: dict[MemberName, Member] = Field(min_length=1)
+    priors: Priors = Priors()
+    hardware: Hardware = Hardware()
+
+    @property
+    def models(self) -> dict[str, Model]:
+        return {name: member for name, member in self.members.items() if isinstance(member, Model)}

@@ -1,0 +1,23 @@
+"""What this machine has, found without torch, whose import would take longer than a whole rerun."""
+
+import os
+import shutil
+import subprocess
+from functools import cache
+from pathlib import Path
+
+
+@cache
+def visible_gpus() -> int:
+    if not shutil.which("nvidia-smi"):
+        return 0
+    listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, check=False).stdout
+    cards = sum(line.startswith("GPU ") for line in listing.splitlines())
+    chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return cards if chosen is None else min(cards, sum(card.strip() not in ("", "-1") for card in chosen.split(",")))
+
+
+@cache
+def has_bf16_cpu() -> bool:
+    description = Path("/proc/cpuinfo")
+    return description.exists() and "avx512_bf16" in description.read_text()

@@ -1,0 +1,84 @@
+"""The predict stage's work, apart so that torch is imported only when there is some."""
+
+import shutil
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from snakeclef.artifacts import source_digest
+from snakeclef.console import duration, say
+from snakeclef.errors import RunError
+from snakeclef.stages.job import Job
+from snakeclef.stages.ranks import machine_for
+from snakeclef.stages.run import Run
+from snakeclef.tables.scores import Block, block_rows, read_scores, write_scores
+from snakeclef.vision.features import Features
+from snakeclef.vision.frozen import CachedFeed
+from snakeclef.vision.inference import Chunk, chunks, infer
+from snakeclef.vision.loading import PhotoFeed
+from snakeclef.vision.machine import Machine
+from snakeclef.vision.network import restore
+from snakeclef.vision.trial import free_memory
+from snakeclef.vision.weights import load_weights
+
+
+def predict_jobs(run: Run, jobs: list[Job]) -> None:
+    machine = machine_for(run)
+    with run.stop.listening():
+        for job in jobs:
+            _predict(job, machine)
+            free_memory(machine)
+
+
+def _predict(job: Job, machine: Machine) -> None:
+    """Each chunk of photos is a file of its own, so ranks need not talk and a rerun skips what is there."""
+    began, scores, photos, views = time.monotonic(), job.scores, job.to_predict, job.model.view_names
+    finished = scores.manifest_path.with_name("views")
+    draft = finished.with_name(f".views-{source_digest(costly=True)}")
+    parts = {chunk[0]: draft / f"{chunk[0]:08d}.parquet" for chunk in chunks(len(photos))}
+    work = [chunk for chunk in chunks(len(photos)) if not parts[chunk[0]].exists()]
+    machine.world.barrier()
+
+    for chunk, logits in _logits(job, work, machine):
+        logits = logits.reshape(-1, len(job.classes)).astype(np.float16)
+        if not np.isfinite(logits).all():
+            raise RunError(f"{job.name} gives logits that are not finite. Try --set hardware.precision=fp32.")
+        file_paths = photos["file_path"].iloc[list(chunk)].repeat(len(views))
+        keys = pd.DataFrame({"file_path": file_paths, "view": views * len(chunk), "head": job.model.head})
+        write_scores(parts[chunk[0]], job.classes, [(keys, logits)])
+    machine.world.barrier()
+
+    if not machine.world.rank:
+        with scores.making() as manifest:
+            manifest["seconds"] = time.monotonic() - began
+            write_scores(scores.files[0], job.classes, _mean_of_views(list(parts.values()), job))
+            shutil.rmtree(finished, ignore_errors=True)
+            draft.mkdir(exist_ok=True)
+            draft.rename(finished)
+        say(f"Predicted {job.name}: {len(photos):,} photos x {len(views)} views in {duration(manifest['seconds'])}")
+    machine.world.barrier()
+
+
+def _logits(job: Job, work: list[range], machine: Machine) -> Iterator[tuple[Chunk, np.ndarray]]:
+    model, views = job.model, job.model.view_names
+    for view in views if model.frozen else ():
+        Features.of(job.task, view).fill(job.to_predict, machine)
+    network = restore(model, load_weights(job.weights.files[0], job.classes.tolist()), len(job.classes), machine.device)
+    items = (CachedFeed if model.frozen else PhotoFeed)(job.task).views(job.to_predict, views)
+    return infer(network, items, work, machine, job.name)
+
+
+def _mean_of_views(parts: list[Path], job: Job) -> Iterator[Block]:
+    """Ten-crop's mean of logits, gathered into blocks large enough to read quickly."""
+    means, done = [np.empty((0, len(job.classes)), np.float32)], 0
+    for number, part in enumerate(parts, 1):
+        logits = np.concatenate([block for _, block in read_scores(part, job.classes)])
+        means.append(logits.reshape(-1, len(job.model.view_names), len(job.classes)).mean(1))
+        rows = sum(map(len, means))
+        if number < len(parts) and rows >= block_rows(job.classes):
+            yield job.to_predict[["file_path"]][done : done + rows], np.concatenate(means)
+            means, done = [], done + rows
+    yield job.to_predict[["file_path"]][done:], np.concatenate(means)

@@ -1,0 +1,43 @@
+"""What the two costly stages share: starting torchrun, and saying when the code has moved on."""
+
+import os
+from typing import TYPE_CHECKING
+
+from snakeclef.artifacts import Artifact
+from snakeclef.console import say, some, under_torchrun
+from snakeclef.stages.host import visible_gpus
+from snakeclef.stages.opening import STARTED
+from snakeclef.stages.run import Run
+
+if TYPE_CHECKING:
+    from snakeclef.vision.machine import Machine
+
+
+def hand_over_to_torchrun(run: Run, stage: str) -> bool:
+    """With several GPUs, run the stage in a process for each. False when this process is to do the work."""
+    processes = run.recipe.hardware.processes or visible_gpus()
+    if processes < 2 or under_torchrun():
+        return False
+    from snakeclef.vision.world import launch
+
+    if limit := run.recipe.hardware.limit_minutes:
+        os.environ[STARTED] = str(run.stop.deadline - 60 * limit)
+    launch(processes, [stage, *run.flags, *[f"--redo={stage}"] * (stage in run.redo), "--lock-is-held"])
+    return True
+
+
+def machine_for(run: Run) -> "Machine":
+    from snakeclef.vision.machine import Machine
+    from snakeclef.vision.world import join_world
+
+    return Machine(join_world(), run.recipe.hardware, run.stop)
+
+
+def wait_for_all_ranks(run: Run) -> None:
+    if under_torchrun():
+        machine_for(run).world.barrier()
+
+
+def warn_of_older_code(stage: str, artifacts: dict[str, Artifact]) -> None:
+    if older := [name for name, artifact in artifacts.items() if artifact.state() == "code changed"]:
+        say(f"{stage}: out of date, made by code that has since changed: {some(older)}. Kept; --redo {stage} renews.")

@@ -1,0 +1,188 @@
+"""One command's view of its data, recipe and output folder, and the artifacts that follow from them."""
+
+import os
+import re
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+import pandas as pd
+
+from snakeclef.artifacts import Artifact, file_digest, fingerprint
+from snakeclef.console import is_first_rank
+from snakeclef.errors import InputError
+from snakeclef.settings import Model, Outside, Recipe
+from snakeclef.stages.host import has_bf16_cpu, visible_gpus
+from snakeclef.stages.job import Job
+from snakeclef.stopping import Stop
+from snakeclef.tables.checking import with_checks, without_checks
+from snakeclef.tables.dataset import Dataset, table_digest
+from snakeclef.tables.folds import read_folds
+from snakeclef.tables.layouts import read_dataset
+from snakeclef.workspace import Workspace
+
+DEFAULT_FIELDS = ("code", "endemic")
+
+
+@dataclass
+class Run:
+    name: str
+    recipe: Recipe
+    data: Path
+    workspace: Workspace
+    flags: list[str] = field(default_factory=list)  # what gives a torchrun rank this same run
+    redo: set[str] = field(default_factory=set)
+    stop: Stop = field(default_factory=Stop)
+    read_only: bool = False
+
+    @cached_property
+    def data_name(self) -> str:
+        return _file_name(self.data.resolve().name)
+
+    @property
+    def is_synthetic(self) -> bool:
+        return self.data.resolve() == self.workspace.synthetic.resolve()
+
+    @property
+    def data_notes(self) -> Path:
+        return self.workspace.audits / self.data_name
+
+    @property
+    def folder(self) -> Path:
+        return self.workspace.recipes / self.name
+
+    @cached_property
+    def dataset(self) -> Dataset:
+        dataset = read_dataset(self.data, self.recipe.data.photo_size, needs_photos=bool(self.recipe.models))
+        if not self.recipe.models:
+            return without_checks(dataset)
+        may_check = not self.read_only
+        return with_checks(
+            dataset, self.data_notes, may_check, may_check and is_first_rank() and "prepare" in self.redo
+        )
+
+    @cached_property
+    def left_out(self) -> dict[str, str]:
+        """The members that this data or machine is not to run, and why."""
+        reasons = {}
+        for name, model in self.recipe.models.items():
+            if model.max_photos and len(self.dataset.photos) > model.max_photos:
+                reasons[name] = f"the data has more than its max_photos, {model.max_photos:,}"
+            elif model.needs_bf16 and not (has_bf16_cpu() or visible_gpus()):
+                reasons[name] = "it has needs_bf16, and this CPU has no bf16"
+        return reasons
+
+    @cached_property
+    def members(self) -> dict[str, Model | Outside]:
+        members = {name: member for name, member in self.recipe.members.items() if name not in self.left_out}
+        if not members:
+            raise InputError(f"Every member is left out: {'; '.join(self.left_out.values())}.")
+        return members
+
+    @cached_property
+    def prior_fields(self) -> list[str]:
+        named = self.recipe.priors.fields
+        if named is None:
+            return [name for name in DEFAULT_FIELDS if name in self.dataset.photos]
+        return list(dict.fromkeys(self.dataset.column(name, "priors.fields") for name in named))
+
+    @cached_property
+    def group_by(self) -> str:
+        return self.dataset.column(self.recipe.folds.group_by, "folds.group_by")
+
+    @cached_property
+    def audit(self) -> Artifact:
+        dataset = self.dataset
+        key = fingerprint(table_digest(dataset.photos), table_digest(dataset.ranges), dataset.notes)
+        files = self.data_notes / "audit.json", self.data_notes / "problems.csv"
+        return Artifact(self.data_notes / "audit.manifest.json", key, files)
+
+    @cached_property
+    def split(self) -> Artifact:
+        """The folds that we make. `folds.file` takes their place."""
+        settings = self.recipe.folds
+        name = f"{self.data_name}-{settings.count}fold-by-{_file_name(self.group_by)}-seed{settings.seed}"
+        columns = list(dict.fromkeys(["file_path", "observation_id", "class_id", "digest", self.group_by]))
+        key = fingerprint(table_digest(self.dataset.train[columns]), settings.count, settings.seed)
+        return Artifact(self.workspace.folds / f"{name}.manifest.json", key, (self.workspace.folds / f"{name}.csv",))
+
+    @property
+    def folds_file(self) -> Path:
+        return self.recipe.folds.file or self.split.files[0]
+
+    @cached_property
+    def train(self) -> pd.DataFrame:
+        """The usable training photos, with their folds."""
+        train = self.dataset.train.assign(fold=read_folds(self.folds_file, self.dataset.train))
+        return train[train["usable"]]
+
+    @cached_property
+    def jobs(self) -> list[Job]:
+        test = self.dataset.test[self.dataset.test["usable"]]
+        return [
+            Job(name, model, fold, self.dataset.classes, self.train, test, self.data, self.workspace)
+            for name, model in self.members.items()
+            if isinstance(model, Model)
+            for fold in self._folds_of(name, model)
+        ]
+
+    @cached_property
+    def priors(self) -> Artifact:
+        counted = self.train[list(dict.fromkeys(["class_id", "fold", *self.prior_fields]))]
+        key = fingerprint(table_digest(counted), table_digest(self.dataset.ranges))
+        return Artifact(self.folder / "priors.manifest.json", key, (self.folder / "priors.parquet",))
+
+    @cached_property
+    def ensemble(self) -> Artifact:
+        members = {
+            name: [member.weight, *(job.scores.digest() for job in self.jobs if job.member == name)]
+            + ([_stamp(member.scores, name)] if isinstance(member, Outside) else [])
+            for name, member in self.members.items()
+        }
+        rows = self.audit.key, table_digest(self.train[["fold"]])
+        key = fingerprint(rows, self.priors.key, self.priors.digest(), self.recipe.priors.model_dump(), members)
+        files = tuple(self.folder / name for name in ("test.parquet", "held_out.parquet"))
+        return Artifact(self.folder / "ensemble.manifest.json", key, files)
+
+    @cached_property
+    def submission(self) -> Artifact:
+        states = [(job.weights.state(), job.scores.state()) for job in self.jobs]
+        key = fingerprint(
+            self.ensemble.key, self.ensemble.digest(), self.recipe.model_dump(exclude={"hardware"}), states
+        )
+        files = tuple(self.workspace.submissions / f"{self.name}.{kind}" for kind in ("csv", "json"))
+        return Artifact(self.folder / "submission.manifest.json", key, files)
+
+    def check_settings(self) -> None:
+        """A fault that only a late stage would meet is raised now, before the training is paid for."""
+        _ = self.prior_fields, self.group_by
+        for name, member in self.members.items():
+            if isinstance(member, Outside):
+                _stamp(member.scores, name)
+
+    def is_done(self, stage: str, artifact: Artifact) -> bool:
+        return stage not in self.redo and artifact.is_usable()
+
+    def _folds_of(self, name: str, model: Model) -> list[int | None]:
+        present = sorted(fold for fold in self.train["fold"].unique().tolist() if fold >= 0)
+        wanted = present if model.folds == "all" else sorted(set(model.folds))
+        for fold in wanted:
+            if fold not in present or (self.train["fold"] == fold).all():
+                fault = "has no photos in" if fold not in present else "has no photos outside"
+                raise InputError(
+                    f"members.{name} holds out fold {fold}, but {self.folds_file} {fault} it. Its folds are {present}. "
+                    f"To train on everything: --set 'members.{name}.folds=[]'"
+                )
+        return [*wanted] or [None]
+
+
+def _file_name(text: str) -> str:
+    return re.sub(r"[^\w.-]+", "_", text)
+
+
+def _stamp(scores: Path, member: str) -> object:
+    """An outside file can be gigabytes, so only a small one is known by its content."""
+    if not scores.is_file():
+        raise InputError(f"members.{member}.scores names {scores}, which is not a file.")
+    status = os.stat(scores)
+    return file_digest(scores) if status.st_size < 2**24 else (status.st_size, status.st_mtime_ns, status.st_ctime_ns)

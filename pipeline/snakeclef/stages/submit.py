@@ -1,0 +1,61 @@
+"""Stage 7: the CSV for Kaggle, and its report."""
+
+import json
+from typing import Any
+
+import pandas as pd
+
+from snakeclef.artifacts import FORMAT, Artifact
+from snakeclef.console import say
+from snakeclef.stages.run import Run
+from snakeclef.tables.scores import read_scores
+from snakeclef.tables.submission import write_submission
+from snakeclef.workspace import write_json
+
+
+def submit(run: Run) -> bool:
+    if run.is_done("submit", run.submission):
+        return False
+    classes = run.dataset.classes
+    csv, report = run.submission.files
+    with run.submission.making():
+        blocks = read_scores(run.ensemble.files[0], classes, ("observation_id",))
+        answers = pd.concat(pd.Series(classes[values.argmax(1)], keys["observation_id"]) for keys, values in blocks)
+        write_submission(csv, run.dataset, answers)
+        write_json(report, _report(run, len(answers)))
+    synthetic = " of SYNTHETIC data" * run.is_synthetic
+    say(f"Submission: {csv} ({len(answers):,} rows{synthetic}), and its report {report.name}")
+    return True
+
+
+def _report(run: Run, rows: int) -> dict[str, Any]:
+    ensemble = run.ensemble.manifest()
+    stages: dict[str, list[Artifact]] = {
+        "prepare": [run.audit],
+        "folds": [] if run.recipe.folds.file else [run.split],
+        "train": [job.weights for job in run.jobs],
+        "predict": [job.scores for job in run.jobs],
+        "priors": [run.priors],
+        "ensemble": [run.ensemble],
+    }
+    return {
+        "format": FORMAT,
+        "recipe": run.name,
+        "synthetic": run.is_synthetic,
+        "held_out": ensemble["held_out"],
+        "test": {"observations": rows, "without_photos": ensemble["test_observations_without_photos"]},
+        "seconds": {stage: round(sum(made.manifest()["seconds"] for made in stages[stage]), 2) for stage in stages},
+        "models": [
+            {
+                "member": job.member,
+                "fold": job.fold,
+                "folder": str(job.folder.relative_to(run.workspace.root)),
+                "hardware": job.weights.manifest()["hardware"],
+                "made_by_older_code": "code changed" in (job.weights.state(), job.scores.state()),
+            }
+            for job in run.jobs
+        ],
+        "members_left_out": run.left_out,
+        "data": json.loads(run.audit.files[0].read_bytes()),
+        "settings": run.recipe.model_dump(mode="json"),
+    }

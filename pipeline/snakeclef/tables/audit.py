@@ -1,0 +1,96 @@
+"""What is in the data, said before any training is paid for."""
+
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from snakeclef.console import some
+from snakeclef.errors import InputError
+from snakeclef.tables.countries import is_known_code
+from snakeclef.tables.dataset import Dataset
+from snakeclef.tables.reading import UNKNOWN
+from snakeclef.workspace import atomic
+
+TAIL_PHOTOS = 10
+
+
+def audit(dataset: Dataset) -> dict[str, Any]:
+    train, test = dataset.train, dataset.test
+    sizes = train["usable"].groupby(train["class_id"]).sum()
+    facts: dict[str, Any] = {
+        "layout": dataset.layout,
+        "classes": len(sizes),
+        "class_size": {"least": int(sizes.min()), "median": float(sizes.median()), "most": int(sizes.max())},
+        "tail_classes": int((sizes < TAIL_PHOTOS).sum()),
+        "classes_without_photos": sizes.index[sizes == 0].tolist(),
+        "notes": list(dataset.notes),
+    }
+    for split, photos in (("train", train), ("test", test)):
+        facts[split] = {
+            "photos": len(photos),
+            "observations": photos["observation_id"].nunique(),
+            "observations_without_photos": int((~photos["usable"].groupby(photos["observation_id"]).any()).sum()),
+            "problems": photos.loc[photos["problem"] != "", "problem"].str.split(":").str[0].value_counts().to_dict(),
+        }
+    if "code" in dataset.photos:
+        seen, asked = set(train["code"].unique()) - {UNKNOWN}, set(test["code"].unique()) - {UNKNOWN}
+        facts["codes"] = {
+            "in_train": len(seen),
+            "unknown_photos": int((dataset.photos["code"] == UNKNOWN).sum()),
+            "only_in_test": sorted(asked - seen),
+            "not_iso": sorted(code for code in seen | asked if not is_known_code(code)),
+        }
+    return facts
+
+
+def describe(facts: dict[str, Any], dataset: Dataset, problems: Path) -> str:
+    sizes = facts["class_size"]
+    lines = [f"Audit of {dataset.folder} ({facts['layout']})"]
+    for split in ("train", "test"):
+        counts = facts[split]
+        faults = ", ".join(f"{count:,} {kind}" for kind, count in counts["problems"].items())
+        lines.append(
+            f"{split}: {counts['photos']:,} photos of {counts['observations']:,} observations; "
+            + (faults or "none missing or unreadable")
+        )
+    lines.append(
+        f"classes: {facts['classes']:,}, with {sizes['least']:,} to {sizes['most']:,} photos "
+        f"(median {sizes['median']:g}); tail: {facts['tail_classes']:,} have under {TAIL_PHOTOS}"
+    )
+    if facts["classes_without_photos"]:
+        lines.append(f"classes with no usable photo: {some(facts['classes_without_photos'])}")
+    if codes := facts.get("codes"):
+        lines.append(
+            f"codes: {codes['in_train']} in train; unknown for {codes['unknown_photos']:,} photos; "
+            f"only in test: {some(codes['only_in_test']) or 'none'}; not ISO: {some(codes['not_iso']) or 'none'}"
+        )
+    if blind := facts["test"]["observations_without_photos"]:
+        lines.append(f"{blind:,} test observations have no usable photo, and are answered from their metadata")
+    faulty = dataset.photos[dataset.photos["problem"] != ""]
+    if len(faulty):
+        lines += [f"  {row.file_path}: {row.problem}" for row in faulty[:10].itertuples()]
+        lines.append(f"the whole list is in {problems}")
+    return "\n  ".join(lines + facts["notes"])
+
+
+def write_problems(dataset: Dataset, path: Path) -> None:
+    faulty = dataset.photos.loc[dataset.photos["problem"] != "", ["split", "file_path", "problem"]]
+    with atomic(path) as draft:
+        faulty.apply(_as_spreadsheet_text).to_csv(draft, index=False)
+
+
+def refuse_too_many_bad_photos(dataset: Dataset, limit: float, problems: Path) -> None:
+    """Each split is held to the limit, so that a large training set cannot hide half a test download."""
+    for split, photos in (("train", dataset.train), ("test", dataset.test)):
+        bad = int((~photos["usable"]).sum())
+        if bad > limit * len(photos) or (bad and bad == len(photos)):
+            raise InputError(
+                f"{bad:,} of the {len(photos):,} {split} photos ({bad / len(photos):.1%}) are missing or unreadable, "
+                f"and the limit is {limit:.1%}. They are listed in {problems}. Finish the download, or go on without "
+                f"them: --set data.max_bad_photos={min(1, bad / len(photos) + 0.01):.2f}"
+            )
+
+
+def _as_spreadsheet_text(column: pd.Series) -> pd.Series:
+    return column.str.replace(r"^([=+\-@])", r"'\1", regex=True)

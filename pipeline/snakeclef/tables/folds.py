@@ -1,0 +1,90 @@
+"""The split: stratified by class, and never through an observation, a group or copies of one photo."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from snakeclef.errors import InputError
+from snakeclef.tables.reading import UNKNOWN, as_ids, as_paths, read_table, refuse_rows
+from snakeclef.workspace import atomic
+
+ALWAYS_TRAINS = -1
+
+
+def link_groups(train: pd.DataFrame, group_by: str) -> np.ndarray:
+    """A number for each photo, shared by photos that are tied by an observation, by `group_by` or by their bytes."""
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
+
+    rows, firsts = [], []
+    for column in {"observation_id", "digest", "file_path", group_by}:
+        values, _ = pd.factorize(train[column])
+        tied = np.flatnonzero(~train[column].isin(["", UNKNOWN]))
+        rows.append(tied)
+        firsts.append(np.unique(values, return_index=True)[1][values[tied]])
+    links = np.concatenate(rows), np.concatenate(firsts)
+    groups: np.ndarray = connected_components(coo_array((np.ones(len(links[0])), links), (len(train),) * 2))[1]
+    return groups
+
+
+def assign_folds(labels: np.ndarray, groups: np.ndarray, usable: np.ndarray, count: int, seed: int) -> np.ndarray:
+    """The fold of each photo. labels, groups, usable: [photos].
+
+    Groups are dealt largest first, each to the fold that has least of its classes. scikit-learn's
+    StratifiedGroupKFold has the same aim, but its time grows as groups x classes.
+    """
+    from scipy.sparse import csr_array
+
+    shape = groups.max() + 1, labels.max() + 1
+    content = csr_array((np.ones(usable.sum()), (groups[usable], labels[usable])), shape)
+    group_size, class_size = content.sum(1), content.sum(0)
+    rarity = content.data / class_size[content.indices] ** 2
+    load, fold_size = np.zeros((shape[1], count)), np.zeros(count)
+    fold_of_group = np.zeros(shape[0], int)
+    shuffled = np.random.default_rng(seed).permutation(shape[0])
+    bounds = content.indptr.tolist()
+    for group in shuffled[np.argsort(-group_size[shuffled], kind="stable")].tolist():
+        cells = slice(bounds[group], bounds[group + 1])
+        classes = content.indices[cells]
+        fold = np.lexsort((fold_size, rarity[cells] @ load[classes]))[0]
+        load[classes, fold] += content.data[cells]
+        fold_size[fold] += group_size[group]
+        fold_of_group[group] = fold
+
+    # A class that lies in one fold would vanish from that fold's training set.
+    by_class = content.tocsc()
+    for label in np.flatnonzero((load > 0).sum(1) == 1):
+        holders = by_class.indices[by_class.indptr[label] : by_class.indptr[label + 1]]
+        if (fold_of_group[holders] != ALWAYS_TRAINS).all():
+            fold_of_group[holders[group_size[holders].argmin()]] = ALWAYS_TRAINS
+    folds: np.ndarray = fold_of_group[groups]
+    return folds
+
+
+def write_folds(path: Path, train: pd.DataFrame, folds: np.ndarray) -> None:
+    with atomic(path) as draft:
+        train[["file_path", "observation_id", "class_id"]].assign(fold=folds).to_csv(draft, index=False)
+
+
+def read_folds(path: Path, train: pd.DataFrame) -> np.ndarray:
+    """The fold of each training photo, joined by path. A file that leaks is refused."""
+    table = read_table(path, {"file_path": ("file_path", "image_path"), "fold": ("fold", "kfold")})
+    whole = table["fold"].str.fullmatch(r"(-1|\d{1,4})([.,]0+)?")
+    refuse_rows(path, table["fold"], ~whole, "is not a fold. Write a whole number from 0, or -1 to always train")
+    table = table.assign(file_path=as_paths(table["file_path"]), fold=as_ids(path, table["fold"]).astype(int))
+    table = table.drop_duplicates(["file_path", "fold"])
+    refuse_rows(path, table["file_path"], table["file_path"].duplicated(), "is in two folds. Keep one of its rows")
+    place = pd.Index(table["file_path"]).get_indexer(pd.Index(train["file_path"]))
+    if (place < 0).any():
+        raise InputError(
+            f"{path} lacks {(place < 0).sum():,} training photos, such as {train['file_path'][place < 0].iloc[0]}. "
+            "Give each a fold, or -1 to always train."
+        )
+    rows = table.iloc[place]
+    folds = rows["fold"].to_numpy()
+    observation, _ = pd.factorize(train["observation_id"])
+    apart = pd.Series(folds != folds[np.unique(observation, return_index=True)[1]][observation], rows.index)
+    complaint = "is not in the fold of its observation's other photos, which would leak. Give them one fold"
+    refuse_rows(path, rows["file_path"], apart, complaint)
+    return folds

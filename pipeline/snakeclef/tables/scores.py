@@ -1,0 +1,87 @@
+"""Scores on disk: Parquet, with key columns and then a column for each class, named by its id."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from snakeclef.artifacts import FORMAT, check_format
+from snakeclef.console import some
+from snakeclef.errors import InputError
+from snakeclef.tables.reading import as_paths
+from snakeclef.workspace import atomic
+
+VERSION_KEY = b"snakeclef.format"
+BLOCK_CELLS = 2**24
+TRANSPOSE_ROWS = 128
+
+# keys: [rows, key columns]    values: [rows, classes]
+Block = tuple[pd.DataFrame, np.ndarray]
+
+
+def block_rows(classes: pd.Index) -> int:
+    return max(1, BLOCK_CELLS // len(classes))
+
+
+def write_scores(path: Path, classes: pd.Index, blocks: Iterable[Block]) -> None:
+    """Each block becomes a row group, so that neither this nor a reader holds the whole file."""
+    with atomic(path) as draft:
+        writer = None
+        for keys, values in blocks:
+            columns = [*pa.Table.from_pandas(keys, preserve_index=False).columns, *_transposed(values)]
+            table = pa.table(columns, [*keys.columns, *classes], metadata={VERSION_KEY: str(FORMAT)})
+            # Floats neither repeat nor compress.
+            options = {"use_dictionary": False, "compression": "none", "write_statistics": False}
+            writer = writer or pq.ParquetWriter(draft, table.schema, **options)
+            writer.write_table(table)
+        assert writer, "scores are written as at least one block, even an empty one"
+        writer.close()
+
+
+def read_scores(path: Path, classes: pd.Index, keys: tuple[str, ...] = ("file_path",)) -> Iterator[Block]:
+    """Blocks of float32 scores, with their columns in the class map's order whatever the file's is."""
+    file = _open(path, [*keys, *classes])
+    for batch in file.iter_batches(block_rows(classes), columns=[*keys, *classes]):
+        by_class = np.empty((len(classes), len(batch)), np.float32)
+        for row, column in enumerate(batch.columns[len(keys) :]):
+            by_class[row] = column.to_numpy(zero_copy_only=False)
+        yield _keys(batch.select(keys)), by_class.T
+
+
+def read_keys(path: Path, keys: tuple[str, ...] = ("file_path",)) -> pd.DataFrame:
+    return _keys(_open(path, list(keys)).read(list(keys)))
+
+
+def _keys(table: pa.Table) -> pd.DataFrame:
+    keys: pd.DataFrame = table.to_pandas(ignore_metadata=True)
+    return keys.assign(file_path=as_paths(keys["file_path"].astype(str))) if "file_path" in keys else keys
+
+
+def _transposed(values: np.ndarray) -> np.ndarray:
+    """NumPy's own copy of a transpose misses the cache on every cell."""
+    if values.T.flags.c_contiguous:
+        return values.T
+    by_class = np.empty(values.shape[::-1], values.dtype)
+    for start in range(0, len(values), TRANSPOSE_ROWS):
+        by_class[:, start : start + TRANSPOSE_ROWS] = values[start : start + TRANSPOSE_ROWS].T
+    return by_class
+
+
+def _open(path: Path, columns: list[str]) -> pq.ParquetFile:
+    layout = "Scores are a Parquet file with file_path, then a column of logits for each class, named by its id."
+    try:
+        file = pq.ParquetFile(path, pre_buffer=False, buffer_size=2**16)
+    except (OSError, pa.ArrowInvalid):
+        raise InputError(f"Cannot read {path} as Parquet. {layout}") from None
+    schema = file.schema_arrow
+    check_format((schema.metadata or {}).get(VERSION_KEY, str(FORMAT).encode()).decode(), path)
+    types = dict(zip(schema.names, schema.types, strict=True))
+    if absent := [name for name in columns if name not in types]:
+        raise InputError(f"{path} has no column {some(absent)}. {layout}")
+    text = [name for name in columns if not pa.types.is_floating(types[name]) and not pa.types.is_integer(types[name])]
+    if text := [name for name in text if name not in ("file_path", "observation_id", "view", "head")]:
+        raise InputError(f"{path}: column {some(text)} does not hold numbers. {layout}")
+    return file

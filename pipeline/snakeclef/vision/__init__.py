@@ -1,0 +1,1 @@
+"""Everything that needs torch: models, augmentation, losses, the loop and prediction."""

@@ -1,0 +1,104 @@
+"""A stock timm model, with its weights loaded strictly."""
+
+import logging
+import pickle
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+import timm
+from safetensors import SafetensorError
+from torch import Tensor, nn
+
+from snakeclef.console import some
+from snakeclef.errors import InputError
+from snakeclef.settings import Model
+
+HEAD_STD = 2e-5
+# What a checkpoint may have and we do not use: its classifier, its last norm, and MAE's decoder.
+SPARE_KEYS = ("head", "fc.", "classifier", "norm.", "fc_norm.", "attn_pool.", "decoder", "mask_token")
+
+
+def create_backbone(model: Model, classes: int, load: bool) -> Any:
+    """With `load`, the published or local weights, at `model.size`. The classifier always starts near zero."""
+    _check_name(model.backbone)
+    options: dict[str, Any] = {"num_classes": classes, "pretrained": load and (model.pretrained or bool(model.weights))}
+    if model.pool == "mean":
+        options["global_pool"] = "avg"
+    if model.drop_path:
+        options["drop_path_rate"] = model.drop_path
+    if model.weights:
+        # As an overlay, the file takes the hub's route through timm, which resizes the position embedding.
+        options["pretrained_cfg_overlay"] = {"file": str(model.weights), "custom_load": model.weights.suffix == ".npz"}
+
+    source = model.weights or model.backbone
+    try:
+        with _watching_loads() as (missing, unexpected):
+            backbone = _create(model, options)
+    except TypeError as error:
+        raise InputError(f"{model.backbone} does not take this member's settings: {error}.") from None
+    except (OSError, RuntimeError, ValueError, EOFError, pickle.UnpicklingError, SafetensorError) as error:
+        cause = (
+            " ".join(str(error).split())[:200] if model.weights or isinstance(error, RuntimeError) else "no download"
+        )
+        if model.weights:
+            raise InputError(f"Cannot load {source} into {model.backbone}: {cause}") from None
+        raise InputError(
+            f"Cannot get the weights of {source} ({cause}). Check the network and the name, "
+            "or fetch them elsewhere and give the member weights = FILE."
+        ) from None
+
+    classifiers = [module for module in _as_tuple(backbone.get_classifier()) for module in module.modules()]
+    fresh = tuple(f"{name}." for name, module in backbone.named_modules() if module in classifiers)
+    fresh += ("fc_norm.",) * (model.pool == "mean")
+    if absent := [key for key in missing if not key.startswith(fresh)]:
+        raise InputError(f"{source} lacks weights that {model.backbone} needs: {some(absent, 3)}. Check the file.")
+    if model.weights and (extra := [key for key in unexpected if not key.startswith(SPARE_KEYS)]):
+        raise InputError(f"{source} is for another model than {model.backbone}: it also has {some(extra, 3)}.")
+    for classifier in classifiers:
+        if isinstance(classifier, nn.Linear | nn.Conv2d):
+            nn.init.normal_(classifier.weight, std=HEAD_STD)
+            if classifier.bias is not None:
+                nn.init.zeros_(classifier.bias)
+    return backbone
+
+
+def _create(model: Model, options: dict[str, Any]) -> Any:
+    try:
+        return timm.create_model(model.backbone, img_size=model.size, **options)
+    except TypeError as error:
+        if "img_size" not in str(error):
+            raise
+        return timm.create_model(model.backbone, **options)  # a ConvNet takes any size
+
+
+def _as_tuple(classifier: Any) -> tuple[nn.Module, ...]:
+    """A distilled model has two."""
+    return classifier if isinstance(classifier, tuple) else (classifier,)
+
+
+def _check_name(name: str) -> None:
+    if ":" not in name and not timm.is_model(name):
+        import difflib
+
+        nearest = difflib.get_close_matches(name.split(".")[0], timm.list_models(), n=1)
+        raise InputError(f"timm has no backbone {name!r}." + "".join(f" Did you mean {near}?" for near in nearest))
+
+
+@contextmanager
+def _watching_loads() -> Iterator[tuple[list[str], list[str]]]:
+    """With a new head timm loads loosely, and tells only its log. This collects what it missed and what it left."""
+    missing: list[str] = []
+    unexpected: list[str] = []
+    load = nn.Module.load_state_dict
+
+    def watched(module: nn.Module, state: Mapping[str, Tensor], strict: bool = True, assign: bool = False) -> Any:
+        result = load(module, state, strict=False, assign=assign)
+        missing.extend(result.missing_keys)
+        unexpected.extend(result.unexpected_keys)
+        return result
+
+    quiet = mock.patch.object(logging.getLogger("timm.models._builder"), "disabled", True)
+    with mock.patch.object(nn.Module, "load_state_dict", watched), quiet:
+        yield missing, unexpected

@@ -1,0 +1,56 @@
+"""A network's outputs for every view of some photos."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+
+from snakeclef.console import progress
+from snakeclef.errors import Stopped
+from snakeclef.vision.loading import ViewItems, loading
+from snakeclef.vision.machine import Machine
+from snakeclef.vision.network import Predictor
+
+# Pixels in one forward pass. A CPU is quickest while its activations fit in the cache.
+PASS_PIXELS = {"cuda": 64 * 384**2, "cpu": 12 * 224**2}
+LARGEST_CHUNK = 512
+CHUNKS = 32
+
+Chunk = Sequence[int]  # rows of a table of photos
+
+
+def chunks(photos: int) -> list[range]:
+    """The units of work that ranks share and a rerun skips. They do not depend on the ranks, so neither do results."""
+    size = min(LARGEST_CHUNK, max(8, math.ceil(photos / CHUNKS)))
+    return [range(start, min(start + size, photos)) for start in range(0, photos, size)]
+
+
+def infer(
+    network: Predictor, items: ViewItems, work: Sequence[Chunk], machine: Machine, label: str
+) -> Iterator[tuple[Chunk, np.ndarray]]:
+    """This rank's share of `work`: each chunk, with float32 [photos, views, ...]. Ends when all ranks have."""
+    mine = work[machine.world.rank :: machine.world.size]
+    size = max(1, PASS_PIXELS[machine.device.type] // items.pixels)
+    tickets = [[list(chunk[start : start + size]) for start in range(0, len(chunk), size)] for chunk in mine]
+    network.eval()
+    stopped = False
+    with (
+        loading(items, [ticket for chunk in tickets for ticket in chunk], machine) as next_batch,
+        progress(label, sum(map(len, work))) as bar,
+    ):
+        for chunk, batches in zip(mine, tickets, strict=True):
+            outputs = []
+            for _ in batches:
+                if stopped := machine.stop.is_due():
+                    break
+                pixels = next_batch().to(machine.device, non_blocking=True)
+                with torch.no_grad(), machine.autocast():
+                    output = network(network.normalise(pixels.flatten(0, 1)))
+                outputs.append(output.unflatten(0, pixels.shape[:2]))
+                bar.update(min(len(pixels) * machine.world.size, bar.total - bar.n))
+            if stopped:
+                break
+            yield chunk, torch.cat(outputs).float().cpu().numpy()
+    if machine.world.max(stopped)[0]:
+        raise Stopped

@@ -1,0 +1,90 @@
+"""One optimiser step, with no wait for the device and one gradient exchange."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from snakeclef.settings import Model
+from snakeclef.vision.augment import erase_and_mix, seed_globals
+from snakeclef.vision.batching import Step
+from snakeclef.vision.losses import soft_targets
+from snakeclef.vision.machine import Machine
+from snakeclef.vision.network import Network
+from snakeclef.vision.optimiser import create_optimiser, set_learning_rate
+
+
+class Objective(nn.Module):
+    """The network with its loss, so that DDP and the compiler see both."""
+
+    def __init__(self, network: Network, shift: Tensor) -> None:
+        super().__init__()
+        self.network, self.shift = network, shift
+
+    def forward(self, images: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
+        return (self.network.losses(images, targets, self.shift) * weights).sum()
+
+
+class Learner:
+    def __init__(self, network: Network, model: Model, shift: Tensor, machine: Machine, compiled: bool = False) -> None:
+        self.network, self.model, self.machine, self.classes = network.train(), model, machine, len(shift)
+        self.optimiser = create_optimiser(network, model)
+        # The scaler serves every precision: with a fused optimiser it skips a bad step on the device itself.
+        self.fixed_scale = None if machine.precision == "fp16" else 1.0
+        self.scaler = torch.amp.GradScaler(machine.device.type, init_scale=self.fixed_scale or 2.0**12)
+        self.statistics = [buffer for name, buffer in network.named_buffers() if ".running_" in name]
+
+        objective: Any = Objective(network, shift.to(machine.device))
+        self.no_sync: Callable[[], Any] = nullcontext
+        if machine.world.size > 1:
+            objective = DistributedDataParallel(objective, broadcast_buffers=False, gradient_as_bucket_view=True)
+            self.no_sync = objective.no_sync
+        self.objective = torch.compile(objective, dynamic=False) if compiled else objective
+
+    def step(self, step: Step, next_batch: Callable[[], tuple[Tensor, Tensor, Tensor]], rate: float) -> Tensor:
+        """Return this rank's loss, still on the device. The mean over the ranks is the step's loss."""
+        device, model = self.machine.device, self.model
+        statistics = torch.cat(self.statistics) if self.statistics else None
+        total = torch.zeros((), device=device)
+        for card in range(len(step.tickets)):
+            pixels, labels, weights = (tensor.to(device, non_blocking=True) for tensor in next_batch())
+            # Seeded by position, so a resumed run draws what an undisturbed one does.
+            torch.manual_seed(seed_globals(model.seed, *step.start, self.machine.world.rank, card, 1))
+            targets = soft_targets(labels, self.classes, model.label_smoothing)
+            images, targets = erase_and_mix(self.network.normalise(pixels), targets, model)
+            with nullcontext() if card == len(step.tickets) - 1 else self.no_sync():
+                with self.machine.autocast():
+                    loss = self.objective(images, targets, weights)
+                self.scaler.scale(loss).backward()
+            total += loss.detach()
+
+        if model.clip_gradient:
+            self.scaler.unscale_(self.optimiser)
+            nn.utils.clip_grad_norm_(self.network.parameters(), model.clip_gradient)
+        set_learning_rate(self.optimiser, rate)
+        self.scaler.step(self.optimiser)
+        self.scaler.update(self.fixed_scale)
+        # Under DDP the gradients are views of its buckets; new ones would double their memory.
+        self.optimiser.zero_grad(set_to_none=self.machine.world.size == 1)
+        if statistics is not None:
+            self._undo_bad_statistics(statistics)
+        return total
+
+    def state(self) -> dict[str, Any]:
+        parts = {"network": self.network, "optimiser": self.optimiser, "scaler": self.scaler}
+        return {name: part.state_dict() for name, part in parts.items()}  # type: ignore[attr-defined]
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.network.load_state_dict(state["network"])
+        self.optimiser.load_state_dict(state["optimiser"])
+        if self.fixed_scale is None:
+            self.scaler.load_state_dict(state["scaler"])
+
+    def _undo_bad_statistics(self, before: Tensor) -> None:
+        """BatchNorm learns in the forward pass, where skipping the step does not protect it."""
+        now = torch.cat(self.statistics)
+        sound = torch.where(now.isfinite().all(), now, before)
+        torch._foreach_copy_(self.statistics, list(sound.split([len(buffer) for buffer in self.statistics])))

@@ -1,0 +1,112 @@
+"""The training loop."""
+
+import json
+import math
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from snakeclef.console import progress as progress_bar
+from snakeclef.console import say
+from snakeclef.errors import RunError, Stopped
+from snakeclef.vision.batching import Batching, steps
+from snakeclef.vision.checkpoint import Progress, load_checkpoint, save_checkpoint
+from snakeclef.vision.inference import chunks, infer
+from snakeclef.vision.learner import Learner
+from snakeclef.vision.loading import PhotoFeed, loading
+from snakeclef.vision.machine import Machine
+from snakeclef.vision.network import Network, create_network, trained_part
+from snakeclef.vision.optimiser import learning_rate
+from snakeclef.vision.task import Task
+from snakeclef.workspace import write_text
+
+# The host reads the loss, and so waits for the device, once in this many steps.
+REPORT_STEPS = 50
+# A look at held-out photos is for the learning curve alone, so it is kept to a small part of the run.
+LOOKS, LOOK_PHOTOS = 4, 2000
+
+
+def train(
+    feed: PhotoFeed, batching: Batching, machine: Machine, checkpoint: Path, metrics: Path, compiled: bool = False
+) -> tuple[Network, Progress]:
+    task = feed.task
+    model, world, photos = task.model, machine.world, len(task.train)
+    network = create_network(model, len(task.classes), machine.device, load=not checkpoint.exists())
+    network = trained_part(network, model)
+    if batching.checkpointing:
+        network.backbone.set_grad_checkpointing()
+    learner = Learner(network, model, task.shift, machine, compiled)
+    progress = Progress()
+    if checkpoint.exists():
+        progress, state = load_checkpoint(checkpoint)
+        learner.restore(state)
+        del state
+        say(f"{task.name}: resuming in epoch {progress.epoch + 1}, after {progress.offset:,} of its photos")
+
+    schedule = photos, model.epochs, model.seed, batching, world.rank, progress.position
+    tickets = (ticket for step in steps(*schedule) for ticket in step.tickets)
+    losses: list[Tensor] = []
+    saved = time.monotonic()
+    began = saved - progress.seconds
+    with (
+        loading(feed.training(network.mean_colour), tickets, machine) as next_batch,
+        progress_bar(task.name, photos * model.epochs, progress.epoch * photos + progress.offset) as bar,
+    ):
+        for step in steps(*schedule):
+            # The rate of the step's middle: at its start the first step would have none, and it may be the only one.
+            epochs_done = step.start.epoch + (step.start.offset + step.photos / 2) / photos
+            rate = learning_rate(model, batching.total, epochs_done / model.epochs)
+            losses.append(learner.step(step, next_batch, rate))
+            progress.epoch, progress.offset = step.end
+            progress.seconds = time.monotonic() - began
+            bar.update(step.photos)
+
+            is_last = progress.epoch == model.epochs
+            save_is_due = time.monotonic() - saved > 60 * machine.settings.checkpoint_minutes
+            stopping, saving = world.max(machine.stop.is_due(), save_is_due)
+            if len(losses) == REPORT_STEPS or not progress.offset:
+                line = {"epoch": progress.epoch + progress.offset / photos, "lr": rate, "seconds": progress.seconds}
+                line |= _mean_loss(losses, task, machine)
+                if not progress.offset and (is_last or progress.epoch % math.ceil(model.epochs / LOOKS) == 0):
+                    line |= _look_at_held_out(network, feed, machine)
+                progress.metrics.append(line)
+                losses.clear()
+                bar.set_postfix({"epoch": f"{line['epoch']:.1f}", "loss": f"{line.get('loss', math.nan):.3f}"}, False)
+                if not world.rank:
+                    write_text(metrics, "".join(json.dumps(line) + "\n" for line in progress.metrics))
+            if (stopping or saving) and not is_last:
+                if not world.rank:
+                    save_checkpoint(checkpoint, progress, learner.state())
+                world.barrier()
+                saved = time.monotonic()
+                if stopping:
+                    raise Stopped
+    return network, progress
+
+
+def _mean_loss(losses: list[Tensor], task: Task, machine: Machine) -> dict[str, float]:
+    by_step = np.array(machine.world.sum(torch.stack(losses).tolist())) / machine.world.size
+    sound = by_step[np.isfinite(by_step)]
+    if not len(sound) and len(by_step) >= min(5, math.ceil(len(task.train) / task.model.batch)):
+        cause = "fp16 overflows: try hardware.precision=fp32, or " if machine.precision == "fp16" else ""
+        raise RunError(
+            f"{task.name}: the loss was NaN for {len(by_step)} steps in a row. Most likely {cause}the learning rate "
+            "is too high: lower base_lr, or set clip_gradient = 1."
+        )
+    return {"skipped_steps": len(by_step) - len(sound)} | ({"loss": float(sound.mean())} if len(sound) else {})
+
+
+def _look_at_held_out(network: Network, feed: PhotoFeed, machine: Machine) -> dict[str, float]:
+    task = feed.task
+    if task.held_out.empty:
+        return {}
+    sample = task.held_out.sample(min(LOOK_PHOTOS, len(task.held_out)), random_state=0)
+    labels = task.labels(sample).numpy()
+    items = feed.views(sample, ("centre",))
+    outputs = infer(network, items, chunks(len(sample)), machine.never_stopping(), label="")
+    hits = sum((logits[:, 0].argmax(1) == labels[chunk]).sum() for chunk, logits in outputs)
+    network.train()
+    return {"held_out_accuracy": machine.world.sum([float(hits)])[0] / len(sample)}

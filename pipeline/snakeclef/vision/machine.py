@@ -1,0 +1,82 @@
+"""What the hardware can do: precision, memory, compilation and loader processes."""
+
+import os
+from dataclasses import dataclass
+
+import torch
+
+from snakeclef.settings import Hardware
+from snakeclef.stopping import Stop
+from snakeclef.vision.world import World, cores
+
+PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+# Compiling takes a minute or two and saves a fifth or so.
+COMPILE_PAYS_SECONDS = 900
+
+
+@dataclass(frozen=True)
+class Machine:
+    world: World
+    settings: Hardware
+    stop: Stop
+
+    @property
+    def device(self) -> torch.device:
+        return self.world.device
+
+    @property
+    def precision(self) -> str:
+        return native_precision(self.device) if self.settings.precision == "auto" else self.settings.precision
+
+    @property
+    def memory(self) -> int:
+        """The bytes that this rank may use."""
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()
+            return torch.cuda.mem_get_info(self.device)[0] + torch.cuda.memory_allocated(self.device)
+        installed = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        return int(0.7 * installed / self.world.local_size)
+
+    @property
+    def workers(self) -> int:
+        if self.settings.workers is not None:
+            return self.settings.workers
+        mine = cores() // self.world.local_size
+        # On a CPU the model needs the cores itself.
+        return min(16, max(2, mine - 1)) if self.device.type == "cuda" else mine // 4
+
+    def autocast(self) -> torch.autocast:
+        # Each weight is used once a pass, so a cache of their casts would only cost memory.
+        reduced = self.precision != "fp32"
+        return torch.autocast(self.device.type, PRECISIONS[self.precision] if reduced else None, reduced, False)
+
+    def compiles(self, seconds_of_work: float) -> bool:
+        if self.settings.compile is not None:
+            return self.settings.compile
+        if self.device.type != "cuda" or seconds_of_work < COMPILE_PAYS_SECONDS:
+            return False
+        from torch.utils._triton import has_triton
+
+        # We chose to compile, so a missing compiler must cost speed and not the run.
+        torch._dynamo.config.suppress_errors = True
+        return has_triton()
+
+    def never_stopping(self) -> "Machine":
+        return Machine(self.world, self.settings, Stop())
+
+    def synchronise(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+
+    def describe(self) -> str:
+        if self.device.type == "cuda":
+            return f"{self.world.size} x {torch.cuda.get_device_name(self.device)}, {self.precision}"
+        return f"{self.world.size} x CPU, {torch.get_num_threads()} threads, {self.precision}"
+
+
+def native_precision(device: torch.device) -> str:
+    """By what the silicon does: `torch.cuda.is_bf16_supported()` says yes on a T4, which only emulates it."""
+    if device.type == "cpu":
+        return "bf16" if torch.cpu._is_avx512_bf16_supported() else "fp32"
+    major, _ = torch.cuda.get_device_capability(device)
+    return "bf16" if major >= 8 else "fp16" if major == 7 else "fp32"

@@ -1,0 +1,132 @@
+"""A backbone with its head, and the two halves that a frozen member cuts it into."""
+
+from typing import Any, Protocol
+
+import torch
+from timm.models import VisionTransformer
+from torch import Tensor, nn
+
+from snakeclef.errors import InputError
+from snakeclef.settings import Model
+from snakeclef.vision.backbones import create_backbone
+from snakeclef.vision.losses import elal
+
+# The share of the patch tokens that tuned blocks see in training. It stands in for augmentation, and halves the work.
+KEPT_TOKENS = 0.5
+
+
+class Predictor(Protocol):
+    def eval(self) -> Any: ...
+    def normalise(self, inputs: Tensor, /) -> Tensor: ...
+    def __call__(self, inputs: Tensor, /) -> Tensor: ...
+
+
+class Network(nn.Module):
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, backbone: Any) -> None:
+        super().__init__()
+        self.backbone = backbone
+        for name in ("mean", "std"):
+            values = backbone.pretrained_cfg.get(name, (0.5, 0.5, 0.5))
+            self.register_buffer(name, 255 * torch.tensor(values).view(3, 1, 1), persistent=False)
+
+    @property
+    def mean_colour(self) -> tuple[int, ...]:
+        return tuple(self.mean.flatten().round().int().tolist())
+
+    def normalise(self, pixels: Tensor) -> Tensor:
+        """uint8 [photos, height, width, 3] -> float [photos, 3, height, width], channels last."""
+        return pixels.permute(0, 3, 1, 2).sub(self.mean).div_(self.std)
+
+    def forward(self, images: Tensor) -> Tensor:
+        """Logits: [photos, classes]."""
+        return self.head(self.backbone.forward_features(images))
+
+    def head(self, features: Tensor, pre_logits: bool = False) -> Tensor:
+        # The head is cheap, and bf16 logits would have two digits.
+        with torch.autocast(features.device.type, enabled=False):
+            logits: Tensor = self.backbone.forward_head(features.float(), pre_logits=pre_logits)
+        return logits
+
+    def losses(self, images: Tensor, targets: Tensor, shift: Tensor) -> Tensor:
+        """[photos]."""
+        return elal(self(images), targets, shift)
+
+
+class Trunk(nn.Module):
+    """Gives [photos, tokens + 1, width]: the tokens that enter the tuned blocks, if any, then the pooled features."""
+
+    def __init__(self, network: Network, tuned_blocks: int) -> None:
+        super().__init__()
+        self.network, self.normalise = network, network.normalise
+        self.tokens: list[Tensor] = []
+        if tuned_blocks:
+            first_tuned = _blocks(network, tuned_blocks)[-tuned_blocks]
+            first_tuned.register_forward_pre_hook(lambda _, inputs: self.tokens.append(inputs[0]))
+
+    def forward(self, images: Tensor) -> Tensor:
+        self.tokens.clear()
+        features = self.network.head(self.network.backbone.forward_features(images), pre_logits=True)
+        return torch.cat([*self.tokens, features[:, None]], 1)
+
+
+class Top(Network):
+    """The last blocks of a ViT, and its head. It takes the trunk's tokens, and the rest of `network` is dropped."""
+
+    def __init__(self, network: Network, tuned_blocks: int) -> None:
+        super().__init__(network.backbone)
+        self.backbone.blocks = _blocks(network, tuned_blocks)[-tuned_blocks:]
+        self.mean, self.std = network.mean, network.std
+        for name in ("patch_embed", "pos_embed", "cls_token", "reg_token", "norm_pre"):
+            setattr(self.backbone, name, None)
+
+    def normalise(self, pixels: Tensor) -> Tensor:
+        return pixels.float()
+
+    def forward(self, images: Tensor) -> Tensor:
+        tokens, first_patch = images, self.backbone.num_prefix_tokens
+        if self.training:
+            patches = tokens[:, first_patch:]
+            kept = torch.randperm(patches.shape[1], device=tokens.device)[: max(1, int(KEPT_TOKENS * patches.shape[1]))]
+            tokens = torch.cat([tokens[:, :first_patch], patches[:, kept]], 1)
+        return self.head(self.backbone.norm(self.backbone.blocks(tokens)))
+
+
+class FittedHead(nn.Linear):
+    """Takes the trunk's pooled features."""
+
+    def normalise(self, features: Tensor) -> Tensor:
+        return features
+
+    def forward(self, input: Tensor) -> Tensor:
+        with torch.autocast(input.device.type, enabled=False):
+            return super().forward(input)
+
+
+def create_network(model: Model, classes: int, device: torch.device, load: bool = True) -> Network:
+    torch.manual_seed(model.seed)
+    network = Network(create_backbone(model, classes, load))
+    return network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload, no-any-return]
+
+
+def trained_part(network: Network, model: Model) -> Network:
+    return Top(network, model.tuned_blocks) if model.tuned_blocks else network
+
+
+def restore(model: Model, weights: dict[str, Tensor], classes: int, device: torch.device) -> Predictor:
+    """What was trained, from its stored weights. It needs no download."""
+    predictor: Network | FittedHead
+    if model.fits_head_only:
+        predictor = FittedHead(weights["weight"].shape[1], classes, device=device)
+    else:
+        predictor = trained_part(create_network(model, classes, device, load=False), model)
+    predictor.load_state_dict(weights)
+    return predictor
+
+
+def _blocks(network: Network, tuned_blocks: int) -> Any:
+    if type(network.backbone) is not VisionTransformer or tuned_blocks > len(network.backbone.blocks):
+        raise InputError(f"tuned_blocks = {tuned_blocks} needs a plain ViT with that many blocks. Set it to 0.")
+    return network.backbone.blocks

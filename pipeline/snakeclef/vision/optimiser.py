@@ -1,0 +1,37 @@
+"""The optimiser and its schedule."""
+
+import math
+
+from timm.optim import create_optimizer_v2
+from torch import nn
+from torch.optim import Optimizer
+
+from snakeclef.settings import Model
+from snakeclef.vision.network import Network
+
+TRANSFORMER_LAYER_DECAY = 0.75
+
+
+def create_optimiser(network: Network, model: Model) -> Optimizer:
+    has_batch_norm = any(isinstance(module, nn.BatchNorm2d) for module in network.backbone.modules())
+    layer_decay = model.layer_decay or (1 if has_batch_norm else TRANSFORMER_LAYER_DECAY)
+    optimiser: Optimizer = create_optimizer_v2(
+        network.backbone, "adamw", lr=0, weight_decay=model.weight_decay, fused=True,
+        layer_decay=layer_decay if layer_decay < 1 else None,
+    )  # fmt: skip
+    return optimiser
+
+
+def learning_rate(model: Model, total_batch: int, progress: float) -> float:
+    """A linear warm-up, then a cosine. `progress` runs from 0 to 1."""
+    peak = model.base_lr * total_batch / 256
+    if progress < model.warmup:
+        return peak * progress / model.warmup
+    cosine = (1 + math.cos(math.pi * (progress - model.warmup) / (1 - model.warmup))) / 2
+    return model.min_lr + (peak - model.min_lr) * cosine
+
+
+def set_learning_rate(optimiser: Optimizer, rate: float) -> None:
+    """timm keeps layer decay as `lr_scale`, which torch ignores."""
+    for group in optimiser.param_groups:
+        group["lr"] = rate * group.get("lr_scale", 1)

@@ -1,0 +1,115 @@
+"""Photos for a loader: read in place, or shrunk once into memory-mapped Arrow shards."""
+
+import io
+import math
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from PIL import Image
+
+from snakeclef import imaging
+from snakeclef.artifacts import FORMAT, fingerprint
+from snakeclef.console import progress
+from snakeclef.errors import InputError, Stopped
+from snakeclef.settings import Model
+from snakeclef.stopping import Stop
+from snakeclef.vision.world import cores
+from snakeclef.workspace import atomic
+
+SHARD_PHOTOS = 1024
+BYTES_PER_SQUARE_SIDE = 0.8  # a 4:3 JPEG of quality 95, over its short side squared
+
+
+@dataclass(frozen=True)
+class Photos:
+    """Arrow arrays, since each worker would slowly copy a list of Python strings by counting references."""
+
+    folder: Path
+    locations: pa.Array
+    shrunk: pa.ChunkedArray | None = None
+    place_in_shrunk: np.ndarray | None = None
+
+    @classmethod
+    def of(cls, folder: Path, table: pd.DataFrame, pack: "Pack | None" = None) -> Self:
+        locations = pa.array(table["location"].tolist(), pa.string())
+        if pack is None:
+            return cls(folder, locations)
+        return cls(
+            folder, locations, pack.open(), pd.Index(pack.table["digest"]).get_indexer(pd.Index(table["digest"]))
+        )
+
+    def __len__(self) -> int:
+        return len(self.locations)
+
+    def open(self, index: int, least_side: int | None = None) -> Image.Image:
+        if self.shrunk is not None and self.place_in_shrunk is not None and self.place_in_shrunk[index] >= 0:
+            return imaging.decode(self.shrunk[self.place_in_shrunk[index]].as_py())
+        path = self.folder / self.locations[index].as_py()
+        try:
+            return imaging.decode(path.read_bytes(), least_side)
+        except OSError as error:
+            raise InputError(f"{path} changed during the run ({error}). Run the same command again.") from None
+
+
+@dataclass(frozen=True)
+class Pack:
+    """The training photos that are much larger than a member needs."""
+
+    folder: Path
+    side: int
+    table: pd.DataFrame
+
+    @classmethod
+    def plan(cls, cache: Path, train: pd.DataFrame, model: Model) -> Self | None:
+        """At this side, the smallest random crop still has a pixel for each of the input's."""
+        side = 32 * math.ceil(model.size / min(math.sqrt(model.crop_area), model.crop_fraction) / 32)
+        large = train[train["usable"] & (train["short_side"] > 1.25 * side)].drop_duplicates("digest")
+        if model.frozen or not model.shrink or large.empty:
+            return None
+        return cls(cache / f"shrunk-{side}-{fingerprint(FORMAT, large['digest'].tolist())}", side, large)
+
+    @property
+    def shards(self) -> dict[int, Path]:
+        return {start: self.folder / f"{start:08d}.arrow" for start in range(0, len(self.table), SHARD_PHOTOS)}
+
+    def bytes_to_write(self) -> float:
+        unwritten = sum(not path.exists() for path in self.shards.values()) / len(self.shards)
+        return unwritten * len(self.table) * self.side**2 * BYTES_PER_SQUARE_SIDE
+
+    def has_room(self, reserved: float) -> bool:
+        self.folder.parent.mkdir(parents=True, exist_ok=True)
+        needed = self.bytes_to_write()
+        return not needed or 1.5 * needed + reserved < shutil.disk_usage(self.folder.parent).free
+
+    def write(self, data: Path, stop: Stop) -> None:
+        shrink = partial(_shrink, Photos.of(data, self.table), self.side)
+        with ThreadPoolExecutor(cores()) as pool, progress("shrinking photos", len(self.table)) as bar:
+            for start, path in self.shards.items():
+                rows = range(start, min(start + SHARD_PHOTOS, len(self.table)))
+                if stop.is_due():
+                    raise Stopped
+                if not path.exists():
+                    shard = pa.table({"jpeg": pa.array(pool.map(shrink, rows), pa.large_binary())})
+                    with atomic(path) as draft, pa.ipc.new_file(str(draft), shard.schema) as writer:
+                        writer.write_table(shard)
+                bar.update(len(rows))
+
+    def open(self) -> pa.ChunkedArray:
+        shards = []
+        for path in self.shards.values():
+            with pa.memory_map(str(path)) as mapped:
+                shards.append(pa.ipc.open_file(mapped).read_all())
+        return pa.concat_tables(shards)["jpeg"]
+
+
+def _shrink(photos: Photos, side: int, index: int) -> bytes:
+    jpeg = io.BytesIO()
+    imaging.resize_short_side(photos.open(index, side), side).save(jpeg, "JPEG", quality=95)
+    return jpeg.getvalue()

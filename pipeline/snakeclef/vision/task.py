@@ -1,0 +1,34 @@
+"""One model to train, as the stages hand it over."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from snakeclef.settings import Model
+from snakeclef.vision.losses import elal_shift
+
+
+@dataclass(frozen=True)
+class Task:
+    member: str
+    name: str  # the member and its fold
+    model: Model
+    classes: pd.Index
+    data: Path
+    cache: Path
+    start_digest: str  # of the local checkpoint, if any
+    train: pd.DataFrame  # rows of the photo table
+    held_out: pd.DataFrame
+
+    def labels(self, photos: pd.DataFrame) -> Tensor:
+        return torch.tensor(self.classes.get_indexer(pd.Index(photos["class_id"])))
+
+    @cached_property
+    def shift(self) -> Tensor:
+        """[classes]: ELAL's shift, or zeros for plain cross-entropy."""
+        sizes = self.labels(self.train).bincount(minlength=len(self.classes))
+        return elal_shift(sizes, self.model.beta, self.model.tau if self.model.loss == "elal" else 0)

@@ -1,0 +1,96 @@
+"""The ranks of a run. One process is a world of one, so there is one code path."""
+
+import atexit
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import cache
+
+import torch
+import torch.distributed as dist
+
+from snakeclef.artifacts import PACKAGE
+from snakeclef.console import under_torchrun
+from snakeclef.errors import InputError, Reported, Stopped
+
+# The first rank may check or shrink every photo while the others wait. A rank that dies is noticed at once.
+PATIENCE = timedelta(hours=6)
+
+
+@dataclass(frozen=True)
+class World:
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+    local_size: int = 1
+
+    def sum(self, values: Sequence[float]) -> list[float]:
+        return self._reduce(values, "SUM")
+
+    def max(self, *values: float) -> list[float]:
+        return self._reduce(values, "MAX")
+
+    def barrier(self) -> None:
+        self.sum([0])
+
+    @contextmanager
+    def first_rank_first(self) -> Iterator[None]:
+        """The first rank does the work, and the others then find it done."""
+        if self.rank:
+            self.barrier()
+        yield
+        if not self.rank:
+            self.barrier()
+        self.barrier()
+
+    def _reduce(self, values: Sequence[float], operation: str) -> list[float]:
+        """A CPU tensor travels by gloo, so the hosts agree without waiting for their cards."""
+        if self.size == 1:
+            return list(values)
+        tensor = torch.tensor(values, dtype=torch.float64)
+        dist.all_reduce(tensor, getattr(dist.ReduceOp, operation))
+        return tensor.tolist()
+
+
+@cache
+def join_world() -> World:
+    local_rank = int(os.environ["LOCAL_RANK"]) if under_torchrun() else 0
+    device = torch.device("cuda", local_rank) if torch.cuda.is_available() else torch.device("cpu")
+    if device.type == "cuda":
+        if local_rank >= torch.cuda.device_count():
+            raise InputError(f"There are more processes than GPUs ({torch.cuda.device_count()}). Start one for each.")
+        torch.cuda.set_device(device)
+        torch.backends.cudnn.benchmark = True
+    if not under_torchrun():
+        return World(device)
+    dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=PATIENCE)
+    atexit.register(dist.destroy_process_group)
+    return World(device, dist.get_rank(), dist.get_world_size(), int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+
+
+def launch(processes: int, arguments: Sequence[str]) -> None:
+    """Run `snakeclef ARGUMENTS` under torchrun, on this machine."""
+    from torch.distributed import run
+    from torch.distributed.elastic.multiprocessing.api import SignalException
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(PACKAGE.parent), os.environ.get("PYTHONPATH")]))
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, cores() // processes)))
+    # The ranks say what went wrong; torchrun would bury that under its own tracebacks.
+    for name in [name for name in logging.root.manager.loggerDict if name.startswith("torch.distributed.elastic")]:
+        logging.getLogger(name).setLevel(logging.CRITICAL)
+    flags = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={processes}", "-m", "snakeclef"]
+    try:
+        run.run(run.parse_args([*flags, *arguments]))
+    except SignalException:
+        raise Stopped from None
+    except ChildFailedError as error:
+        rank, failure = error.get_first_failure()
+        raise Reported(rank, failure.exitcode) from None
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

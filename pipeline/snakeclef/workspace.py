@@ -1,0 +1,98 @@
+"""Where a run writes, and how: files appear by rename, and one run at a time holds the folder."""
+
+import fcntl
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from snakeclef.errors import InputError
+
+
+@dataclass(frozen=True)
+class Workspace:
+    root: Path
+
+    @property
+    def folds(self) -> Path:
+        return self.root / "folds"
+
+    @property
+    def submissions(self) -> Path:
+        return self.root / "submissions"
+
+    @property
+    def runs(self) -> Path:
+        return self.root / "runs"
+
+    @property
+    def audits(self) -> Path:
+        return self.runs / "audits"
+
+    @property
+    def models(self) -> Path:
+        return self.runs / "models"
+
+    @property
+    def recipes(self) -> Path:
+        return self.runs / "recipes"
+
+    @property
+    def synthetic(self) -> Path:
+        return self.runs / "synthetic"
+
+    @property
+    def cache(self) -> Path:
+        """What is cheaper to keep than to make again, but never needed."""
+        return self.runs / "cache"
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Hold the folder. A POSIX lock dies with its process and is not passed on to loader workers."""
+        try:
+            self.runs.mkdir(parents=True, exist_ok=True)
+            handle = (self.runs / ".lock").open("w")
+        except (PermissionError, NotADirectoryError, FileExistsError) as error:
+            raise InputError(
+                f"Cannot write to {self.root} ({error.strerror}). Name another folder with --out."
+            ) from None
+        with handle:
+            try:
+                fcntl.lockf(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except (BlockingIOError, PermissionError):
+                raise InputError(
+                    f"Another run is working in {self.root}. Wait for it, or name another folder with --out."
+                ) from None
+            except OSError:
+                pass  # Some cluster file systems have no locks.
+            yield
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yield a draft path, which replaces `path` only once it is whole and on the disk."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.partial")
+    try:
+        yield draft
+        with draft.open("rb") as written:
+            os.fsync(written.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic(path) as draft:
+        draft.write_text(text, encoding="utf-8")
+
+
+def write_json(path: Path, content: Any) -> None:
+    write_text(path, json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
+
+
+def size_on_disk(path: Path) -> int:
+    return sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file())

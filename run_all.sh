@@ -1,0 +1,41 @@
+#!/usr/bin/env bash
+# From the download to a submission. Stages that are up to date do nothing.
+#   bash run_all.sh [--data DIR] [--recipe NAME|FILE] [--out DIR] [--set KEY=VALUE ...] [--redo STAGE]
+set -euo pipefail
+here=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
+export PYTHONPATH="$here/pipeline${PYTHONPATH:+:$PYTHONPATH}"
+export SNAKECLEF_STARTED=${SNAKECLEF_STARTED:-$(date +%s)}
+
+for flag in "$@"; do
+  case $flag in -h | --help) sed -n '2,3s/^# //p' "$0" && exit ;; esac
+done
+
+# Use the active Python if it has the requirements (Kaggle, Colab, a cluster module), and otherwise .venv.
+python=$(command -v python || command -v python3)
+if ! "$python" "$here/pipeline/has_requirements.py" 2>/dev/null; then
+  if ! "$here/.venv/bin/python" "$here/pipeline/has_requirements.py" 2>/dev/null; then
+    "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11) and "snakeclef needs Python 3.11 or later.")'
+    echo "Installing the requirements into $here/.venv"
+    "$python" -m venv "$here/.venv"
+    "$here/.venv/bin/python" -m pip install --quiet --editable "$here"
+  fi
+  python=$here/.venv/bin/python
+fi
+
+# One look is quicker than seven. 1 means that there is work to do, and 2 that the input is at fault.
+"$python" -m snakeclef status --check "$@" && exit || [ $? = 1 ] || exit 2
+
+# In the background, so that a SIGTERM sent to this script reaches the stage and lets it save.
+stage() {
+  "$python" "$here/pipeline/$1" "${@:2}" &
+  trap 'kill -TERM $! 2>/dev/null; wait $!; exit 1' INT TERM
+  wait $!
+}
+
+stage 01_prepare.py "$@"   # Find the tables and photos, check each photo once, print the audit.
+stage 02_folds.py "$@"     # Split by class, and never through an observation.
+stage 03_train.py "$@"     # Train each member with ELAL, on every visible GPU.
+stage 04_predict.py "$@"   # Store the logits of each crop of the test and held-out photos.
+stage 05_priors.py "$@"    # Count which species occur where.
+stage 06_ensemble.py "$@"  # Apply the priors; average over members, then over an observation's photos.
+stage 07_submit.py "$@"    # Write submissions/<recipe>.csv, and its report.
