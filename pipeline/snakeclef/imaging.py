@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image, ImageFile, ImageOps
+from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
 
 MAX_PIXELS = 250_000_000
 # No format that runs a helper program (EPS) is opened.
@@ -54,7 +54,7 @@ def check(path: Path) -> Check:
         decode(content, least_side=64)
     except FileNotFoundError:
         return Check(problem="missing")
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         return Check(problem="unreadable: not a photo")
     except Exception as error:  # Decoders raise many kinds of error on damaged files.
         return Check(problem=f"unreadable: {error}")

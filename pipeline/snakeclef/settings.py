@@ -23,7 +23,7 @@ class Settings(BaseModel):
 
 
 class Data(Settings):
-    max_bad_photos: float = Field(0.02, ge=0, le=1)
+    max_bad_photos: float = Field(default=0.02, ge=0, le=1)
     """The share of the train photos, and of the test photos, that may be missing or unreadable."""
     photo_size: Literal["small", "medium", "large"] = "large"
     """Which of SnakeCLEF's sizes to read; the nearest that is there."""
@@ -32,11 +32,11 @@ class Data(Settings):
 
 
 class Folds(Settings):
-    count: int = Field(5, ge=2, le=100)
+    count: int = Field(default=5, ge=2, le=100)
     """How many folds."""
     group_by: str = "observation_id"
     """Photos that share this column's value stay in one fold. An observation always does."""
-    seed: int = Field(0, ge=0)
+    seed: int = Field(default=0, ge=0)
     """Another seed gives another split."""
     file: Path | None = None
     """Your own folds, as a CSV with `file_path` and `fold`. It is never written to."""
@@ -51,7 +51,7 @@ class Model(Settings):
     """Start from the backbone's published weights."""
     weights: Path | None = None
     """Start from this local checkpoint, in place of the download."""
-    size: int = Field(224, ge=16, le=2048)
+    size: int = Field(default=224, ge=16, le=2048)
     """The input's side, in pixels."""
     pool: Literal["default", "mean"] = "default"
     """`mean` gives a ViT the mean of its patch tokens, then a fresh LayerNorm."""
@@ -59,55 +59,55 @@ class Model(Settings):
     """What stands on the backbone."""
     folds: tuple[Annotated[int, Field(ge=0)], ...] | Literal["all"] = (0,)
     """One model is trained for each fold named, and holds it out. `[]` trains one model on all the data."""
-    seed: int = Field(0, ge=0, lt=2**32)
+    seed: int = Field(default=0, ge=0, lt=2**32)
     """Decides the head's start, the order of the photos and every augmentation."""
 
     frozen: bool = False
     """Keep the backbone as it is, and cache its outputs. There is no augmentation, and a head is fitted in seconds."""
-    tuned_blocks: int = Field(0, ge=0)
+    tuned_blocks: int = Field(default=0, ge=0)
     """For a frozen ViT: train this many last blocks with the head, on cached tokens."""
-    head_penalty: float = Field(0.2, gt=0)
+    head_penalty: float = Field(default=0.2, gt=0)
     """The L2 penalty of a frozen member's head."""
 
-    epochs: int = Field(10, ge=1)
+    epochs: int = Field(default=10, ge=1)
     """Passes over the training photos."""
-    batch: int = Field(64, ge=2)
+    batch: int = Field(default=64, ge=2)
     """The total batch, over all cards and accumulated steps."""
-    base_lr: float = Field(4e-3, gt=0)
+    base_lr: float = Field(default=4e-3, gt=0)
     """The peak learning rate is `base_lr * batch / 256`."""
-    min_lr: float = Field(1e-6, ge=0)
+    min_lr: float = Field(default=1e-6, ge=0)
     """Where the cosine ends."""
-    warmup: float = Field(0.1, ge=0, lt=1)
+    warmup: float = Field(default=0.1, ge=0, lt=1)
     """The share of the run over which the rate rises from zero."""
-    layer_decay: float | None = Field(None, gt=0, le=1)
+    layer_decay: float | None = Field(default=None, gt=0, le=1)
     """Each layer's rate over that of the layer above. Unset: 0.75, or 1 for a backbone with BatchNorm."""
-    weight_decay: float = Field(0.05, ge=0)
+    weight_decay: float = Field(default=0.05, ge=0)
     """Biases, norms, the class token and the position embedding get none."""
-    clip_gradient: float | None = Field(None, gt=0)
+    clip_gradient: float | None = Field(default=None, gt=0)
     """The largest gradient norm."""
-    drop_path: float = Field(0.0, ge=0, lt=1)
+    drop_path: float = Field(default=0.0, ge=0, lt=1)
     """Stochastic depth at the last block."""
 
     loss: Literal["elal", "cross-entropy"] = "elal"
     """ELAL shifts the logits by each class's effective size, in training only."""
-    beta: float = Field(1 - 1e-6, ge=0, lt=1)
+    beta: float = Field(default=1 - 1e-6, ge=0, lt=1)
     """ELAL's β. At 0 it is cross-entropy; near 1, logit adjustment."""
-    tau: float = Field(1.0, ge=0)
+    tau: float = Field(default=1.0, ge=0)
     """ELAL's τ, the strength of the shift."""
-    label_smoothing: float = Field(0.1, ge=0, lt=1)
+    label_smoothing: float = Field(default=0.1, ge=0, lt=1)
     """The share of each target that is spread over all classes."""
 
-    crop_area: float = Field(0.35, gt=0, le=1)
+    crop_area: float = Field(default=0.35, gt=0, le=1)
     """The least area of the random crop. At 1 there is none, and training sees the centre view."""
-    flip: float = Field(0.5, ge=0, le=1)
+    flip: float = Field(default=0.5, ge=0, le=1)
     """The chance of a horizontal flip."""
-    randaugment: str = Field("", pattern=r"^(rand(-(m|n|mstd|mmax|inc)\d+(\.\d+)?)*)?$")
+    randaugment: str = Field(default="", pattern=r"^(rand(-(m|n|mstd|mmax|inc)\d+(\.\d+)?)*)?$")
     """timm's RandAugment, such as `rand-m9-mstd0.5-inc1`. Empty for none."""
-    erasing: float = Field(0.0, ge=0, le=1)
+    erasing: float = Field(default=0.0, ge=0, le=1)
     """The chance that a rectangle is replaced by noise."""
-    mixup: float = Field(0.0, ge=0)
+    mixup: float = Field(default=0.0, ge=0)
     """Mixup's alpha; 0 for none."""
-    cutmix: float = Field(0.0, ge=0)
+    cutmix: float = Field(default=0.0, ge=0)
     """CutMix's alpha; 0 for none. With both, each batch gets one of the two."""
     shrink: bool = True
     """Shrink large training photos once, to the size that the smallest crop needs, if the disk has room."""
@@ -116,11 +116,11 @@ class Model(Settings):
         "flip"
     )
     """The views whose logits are averaged: a set's name, or a list such as `["centre", "top-left-flip"]`."""
-    crop_fraction: float = Field(0.875, ge=0.25, le=1)
+    crop_fraction: float = Field(default=0.875, ge=0.25, le=1)
     """For the views, the short side is resized to `size / crop_fraction`."""
-    weight: float = Field(1.0, gt=0)
+    weight: float = Field(default=1.0, gt=0)
     """The member's weight in the ensemble."""
-    max_photos: int | None = Field(None, ge=1)
+    max_photos: int | None = Field(default=None, ge=1)
     """Leave this member out when the data has more photos than this."""
     needs_bf16: bool = False
     """Leave this member out on a CPU without bf16, where it would take three times as long."""
@@ -158,7 +158,7 @@ class Outside(Settings):
 
     scores: Path
     """Parquet: `file_path`, then a column of logits for each class. Labelled rows are taken as out-of-fold."""
-    weight: float = Field(1.0, gt=0)
+    weight: float = Field(default=1.0, gt=0)
     """The member's weight in the ensemble."""
 
 
@@ -177,30 +177,30 @@ class Priors(Settings):
     """The metadata columns to use. Unset: `code` and `endemic`, where the data has them."""
     iso_mapping: bool = True
     """Count the organisers' ISO mapping as evidence for `code`."""
-    smoothing: float = Field(0.02, gt=0)
+    smoothing: float = Field(default=0.02, gt=0)
     """The photos added to each count, for `smoothed`."""
-    frequency_power: float = Field(0.0, ge=-2, le=2)
+    frequency_power: float = Field(default=0.0, ge=-2, le=2)
     """Probabilities are multiplied by class size to this power."""
 
 
 class Hardware(Settings):
     """How the work is done. A change here retrains nothing."""
 
-    processes: int | None = Field(None, ge=1)
+    processes: int | None = Field(default=None, ge=1)
     """How many to start through torchrun. Unset: one for each visible GPU."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """`auto` follows what the card or CPU does natively."""
     compile: bool | None = None
     """Use torch.compile. Unset: on a GPU that supports it, for runs long enough to repay it."""
-    card_batch: int | None = Field(None, ge=2)
+    card_batch: int | None = Field(default=None, ge=2)
     """The most photos on a card at once. Unset: as many as fit."""
     checkpoint_activations: bool | None = None
     """Recompute activations to save memory. Unset: only when the card needs it."""
-    workers: int | None = Field(None, ge=0)
+    workers: int | None = Field(default=None, ge=0)
     """Loader processes for each rank. Unset: from the cores."""
-    checkpoint_minutes: float = Field(5, ge=0)
+    checkpoint_minutes: float = Field(default=5, ge=0)
     """The most work that a crash can lose."""
-    limit_minutes: float | None = Field(None, gt=0)
+    limit_minutes: float | None = Field(default=None, gt=0)
     """Save and stop this long after the command began."""
 
 

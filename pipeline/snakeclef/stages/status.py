@@ -25,6 +25,7 @@ def status(run: Run) -> tuple[str, bool]:
 
 def _states(run: Run) -> Iterator[tuple[str, str, str]]:
     """Ends where the later stages' inputs are not known yet."""
+    state: str
     try:
         state = "not made" if run.is_synthetic and not run.data.exists() else run.audit.state()
     except Unchecked:

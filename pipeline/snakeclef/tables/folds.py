@@ -82,7 +82,7 @@ def read_folds(path: Path, train: pd.DataFrame) -> np.ndarray:
             "Give each a fold, or -1 to always train."
         )
     rows = table.iloc[place]
-    folds = rows["fold"].to_numpy()
+    folds: np.ndarray = rows["fold"].to_numpy()
     observation, _ = pd.factorize(train["observation_id"])
     apart = pd.Series(folds != folds[np.unique(observation, return_index=True)[1]][observation], rows.index)
     complaint = "is not in the fold of its observation's other photos, which would leak. Give them one fold"

@@ -16,7 +16,7 @@ ANSWERS = "answers.csv"
 HUES = 8
 
 
-def write_download(folder: Path, classes: int = 24, most: int = 120, test_each: int = 10, side: int = 72) -> None:
+def write_download(folder: Path, classes: int = 24, most: int = 200, test_each: int = 10, side: int = 72) -> None:
     """The commonest class has `most` training observations, and each class has `test_each` test observations."""
     rng = np.random.default_rng(0)
     codes = list(COUNTRIES)
@@ -24,10 +24,13 @@ def write_download(folder: Path, classes: int = 24, most: int = 120, test_each: 
     names = [f"Fictus{label % HUES} species{chr(97 + label % 26) * (1 + label // 26)}" for label in range(classes)]
     rows = []
     for label in range(classes):
-        training = max(2, round(most / (label + 1) ** 0.9))
+        training = max(2, round(most / (label + 1) ** 1.1))
         for split in ["train"] * training + ["test"] * test_each:
             code = rng.choice(ranges[label]) if rng.random() > 0.05 else "unknown"
-            observation = {"observation_id": int(rng.integers(10**9)), "endemic": len(ranges[label]) == 1}
+            observation: dict[str, object] = {
+                "observation_id": int(rng.integers(10**9)),
+                "endemic": len(ranges[label]) == 1,
+            }
             observation |= {"binomial_name": names[label], "country": COUNTRIES.get(code, code).title(), "code": code}
             for photo in range(rng.integers(1, 4)):
                 file_path = f"{observation['observation_id']}-{photo}.jpg"
@@ -53,7 +56,7 @@ def draw_snake(label: int, side: int, rng: np.random.Generator) -> Image.Image:
     width, height = side + int(rng.integers(side // 3)), side + int(rng.integers(side // 3))
     ground = rng.normal(110, 30, (6, 6, 1)) + rng.normal(0, 10, (6, 6, 3))
     photo = Image.fromarray(ground.clip(0, 255).astype(np.uint8)).resize((width, height), Image.Resampling.BICUBIC)
-    hue = (label % HUES + rng.normal(0, 0.15)) / HUES % 1
+    hue = (label % HUES + rng.normal(0, 0.4)) / HUES % 1
     body = tuple(int(255 * part) for part in colorsys.hsv_to_rgb(hue, rng.uniform(0.6, 1), rng.uniform(0.7, 1)))
     band = (body, (10, 10, 10), (245, 245, 245))[label // HUES % 3]
     along = np.linspace(-0.45, 0.45, 60)

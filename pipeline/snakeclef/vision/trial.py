@@ -2,9 +2,12 @@
 
 import gc
 import math
+import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from timeit import timeit
 from typing import Any
 
 import torch
@@ -119,7 +122,7 @@ def _parameters(network: Network) -> int:
 def _seconds_a_photo(work: Callable[[int], object], photos: int, machine: Machine) -> float:
     """The best of a few passes, since the first one chooses kernels."""
     times: list[float] = []
-    while len(times) < 2 or (sum(times) < 0.3 and len(times) < 5):
+    while len(times) < 2 or (sum(times[1:]) < 1 and len(times) < 8):
         began = time.perf_counter()
         work(photos)
         machine.synchronise()
@@ -129,10 +132,8 @@ def _seconds_a_photo(work: Callable[[int], object], photos: int, machine: Machin
 
 def _loader_seconds(task: Task, network: Network) -> float:
     items = PhotoFeed(task).training(network.mean_colour)
-    began = time.perf_counter()
-    for index in range(LOADER_TRIAL_PHOTOS):
-        items.load(0, index % len(task.train))
-    return (time.perf_counter() - began) / LOADER_TRIAL_PHOTOS
+    times = [timeit(partial(items.load, 0, index % len(task.train)), number=1) for index in range(LOADER_TRIAL_PHOTOS)]
+    return statistics.median(times)
 
 
 def _can_checkpoint(network: Network) -> bool:
