@@ -1,0 +1,47 @@
+"""Each of `paper`'s members at full size: two optimiser steps and a ten-crop prediction, with the peak memory.
+
+The weights are random, in a local file with the keys of MAE's checkpoint. The photos are synthetic.
+"""
+
+import multiprocessing
+import tempfile
+from pathlib import Path
+
+import pandas as pd
+
+from measure import run_script
+from snakeclef.recipe import load_recipe, recipe_path
+from snakeclef.tables.snakeclef import TEST, TRAIN
+from snakeclef.tables.synthetic import write_download
+
+
+def write_checkpoint(backbone: str, path: Path) -> None:
+    import timm
+    import torch
+
+    torch.save({"model": timm.create_model(backbone, num_classes=0).state_dict()}, path)
+
+
+def main() -> None:
+    members = load_recipe(recipe_path("paper")).models
+    for name, model in members.items():
+        with tempfile.TemporaryDirectory() as temporary, multiprocessing.Pool(1, maxtasksperchild=1) as pool:
+            folder = Path(temporary)
+            write_download(folder / "data", classes=2, most=2, test_each=1, side=512)
+            for table, rows in ((TRAIN, [0, 1, -2, -1]), (TEST, [0])):
+                pd.read_csv(folder / "data" / table, dtype=str).iloc[rows].to_csv(folder / "data" / table, index=False)
+            pool.apply(write_checkpoint, (model.backbone, folder / "mae.pth"))
+            settings = [f"members.{other}.max_photos=1" for other in members if other != name]
+            settings += ["members.*.epochs=1", "members.*.batch=2", f"members.{name}.weights={folder / 'mae.pth'}"]
+            flags = "--data", folder / "data", "--recipe", "paper", "--out", folder, "--set", *settings
+            train, predict = (run_script(script, *flags) for script in ("03_train.py", "04_predict.py"))
+            views = pd.read_parquet(next(folder.rglob("views")))["view"].nunique()
+            print(
+                f"{name}: train {train.seconds:.0f} s, {train.peak_gib:.1f} GiB; "
+                f"predict {views} views {predict.seconds:.0f} s, {predict.peak_gib:.1f} GiB",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()

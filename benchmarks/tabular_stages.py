@@ -1,0 +1,92 @@
+"""Stages 2, 5, 6 and 7 at the size of SnakeCLEF 2022, on synthetic tables and scores.
+
+Three outside members score every test photo, and the labelled photos of fold 0 (or, with --all-folds, of all five).
+"""
+
+import argparse
+import multiprocessing
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pycountry
+
+from measure import run_script
+from snakeclef.tables.scores import Block, write_scores
+from snakeclef.tables.snakeclef import RANGES, TEST, TRAIN
+
+CLASSES = 1572
+SIZES = {TRAIN: (270_251, 158_698), TEST: (48_280, 28_431)}  # photos, observations
+RECIPE = '[priors]\nkind = "masks"\nfields = ["country", "code", "endemic"]\n' + "".join(
+    f'[members.m{member}]\nscores = "m{member}.parquet"\n' for member in range(3)
+)
+
+
+def write_tables(folder: Path, scale: float) -> None:
+    rng = np.random.default_rng(0)
+    countries = list(pycountry.countries)[:218]
+    codes = np.array([country.alpha_2 for country in countries])
+    frequency = 1 / (np.arange(CLASSES) + 12) ** 1.2
+    names = np.array([f"Fictus {''.join(chr(97 + int(digit)) for digit in str(label))}" for label in range(CLASSES)])
+    (folder / "data").mkdir()
+    first = 0
+    for name, size in SIZES.items():
+        photos, observations = (round(scale * count) for count in size)
+        labels = np.r_[np.arange(CLASSES), rng.choice(CLASSES, observations - CLASSES, p=frequency / frequency.sum())]
+        place = (labels + rng.integers(0, 5, observations)) % len(codes)
+        table = pd.DataFrame({"observation_id": first + np.arange(observations), "endemic": labels % 4 == 0})
+        table = table.assign(binomial_name=names[labels], code=codes[place], class_id=labels)
+        table["country"] = table["code"] + rng.integers(0, 10, observations).astype(str)
+        table = table.iloc[np.r_[np.arange(observations), rng.integers(0, observations, photos - observations)]]
+        table["file_path"] = [f"2020/Genus_species/{first + photo}.jpg" for photo in range(photos)]
+        table.to_csv(folder / "data" / name, index=False)
+        first += photos
+    listed = (np.arange(len(codes)) - np.arange(CLASSES)[:, None]) % len(codes) < 6
+    mapping = pd.DataFrame(listed.astype(int), pd.Index(names, name="binomial"), [c.name.lower() for c in countries])
+    mapping.to_csv(folder / "data" / RANGES)
+    (folder / "real-size.toml").write_text(RECIPE)
+    for member in range(3):
+        (folder / f"m{member}.parquet").touch()
+
+
+def write_members(folder: Path, all_folds: bool) -> None:
+    folds = pd.read_csv(next(folder.glob("folds/*.csv")))
+    rows = pd.concat([folds if all_folds else folds[folds["fold"] == 0], pd.read_csv(folder / "data" / TEST)])
+    rng = np.random.default_rng(1)
+
+    def blocks() -> Iterator[Block]:
+        shuffled = rows.sample(frac=1, random_state=rng)
+        for start in range(0, len(rows), 10_000):
+            block = shuffled[start : start + 10_000]
+            logits = 4 * rng.random((len(block), CLASSES), np.float32)
+            logits[np.arange(len(block)), block["class_id"]] += 2
+            yield block[["file_path"]], logits
+
+    for member in range(3):
+        write_scores(folder / f"m{member}.parquet", pd.Index(map(str, range(CLASSES))), blocks())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--all-folds", action="store_true")
+    parser.add_argument("--scale", type=float, default=1, help="times the real number of rows")
+    options = parser.parse_args()
+    # Inputs are made in another process, since a child's peak memory starts from its parent's.
+    with tempfile.TemporaryDirectory() as name, multiprocessing.Pool(1, maxtasksperchild=1) as pool:
+        folder = Path(name)
+        pool.apply(write_tables, (folder, options.scale))
+        flags = "--data", folder / "data", "--recipe", folder / "real-size.toml", "--out", folder
+        run_script("01_prepare.py", *flags)
+        usages = {"02_folds.py": run_script("02_folds.py", *flags)}
+        pool.apply(write_members, (folder, options.all_folds))
+        usages |= {script: run_script(script, *flags) for script in ("05_priors.py", "06_ensemble.py", "07_submit.py")}
+    for script, usage in usages.items():
+        print(f"{script:16}{usage.seconds:6.1f} s{usage.peak_gib:6.2f} GiB")
+    seconds, peaks = zip(*usages.values(), strict=True)
+    print(f"{'together':16}{sum(seconds):6.1f} s{max(peaks):6.2f} GiB")
+
+
+if __name__ == "__main__":
+    main()

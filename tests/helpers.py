@@ -1,0 +1,121 @@
+import json
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import pandas as pd
+import torch
+from safetensors.torch import load_file
+
+from snakeclef.cli import main
+from snakeclef.settings import Hardware, Model
+from snakeclef.stopping import Stop
+from snakeclef.tables.snakeclef import TEST, TRAIN
+from snakeclef.tables.synthetic import TEST_ROOT, TRAIN_ROOT
+from snakeclef.vision.machine import Machine
+from snakeclef.vision.world import World
+
+ROOT = Path(__file__).parents[1]
+CPU = torch.device("cpu")
+TINY_RECIPE = """
+[hardware]
+precision = "fp32"
+processes = 1
+
+[members.tiny]
+backbone = "test_vit"
+pretrained = false
+size = 32
+epochs = 2
+batch = 16
+"""
+PAPER_AUGMENTATION = {
+    "crop_area": 0.08,
+    "randaugment": "rand-m9-mstd0.5-inc1",
+    "erasing": 0.25,
+    "mixup": 0.8,
+    "cutmix": 1,
+}
+
+
+def tiny_model(**settings):
+    return Model(**{"backbone": "test_vit", "pretrained": False, "size": 32, "batch": 16, "epochs": 2} | settings)
+
+
+def machine(device=CPU, **settings):
+    return Machine(World(device), Hardware(**{"precision": "fp32", "workers": 0} | settings), Stop())
+
+
+def member_settings(**settings):
+    return ["--set", *(f"members.tiny.{key}={json.dumps(value)}" for key, value in settings.items())]
+
+
+def read_text_table(path):
+    return pd.read_csv(path, dtype=str, keep_default_na=False)
+
+
+@dataclass
+class Project:
+    """Data, a recipe and an output folder, driven through the command line."""
+
+    folder: Path
+    capsys: object
+
+    @property
+    def data(self):
+        return self.folder / "data"
+
+    def flags(self, out="out"):
+        return ["--data", str(self.data), "--recipe", str(self.folder / "tiny.toml"), "--out", str(self.folder / out)]
+
+    def run(self, command="run", *extra, out="out", expect=0):
+        code = main([command, *self.flags(out), *extra])
+        captured = self.capsys.readouterr()
+        assert code == expect, captured.out + captured.err
+        return captured.out if expect == 0 else captured.err
+
+    def refusal(self, command="run", *extra):
+        message = self.run(command, *extra, expect=2)
+        assert "Traceback" not in message
+        return message
+
+    def start(self, *command, extra=(), out="out"):
+        """`python COMMAND FLAGS EXTRA`, on the CPU, in a process group of its own."""
+        return subprocess.Popen(
+            [sys.executable, *map(str, command), *self.flags(out), *extra],
+            env=os.environ | {"PYTHONPATH": str(ROOT / "pipeline"), "CUDA_VISIBLE_DEVICES": ""},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            start_new_session=True,
+        )
+
+    def table(self, split):
+        return read_text_table(self.table_path(split))
+
+    def table_path(self, split):
+        return self.data / (TRAIN if split == "train" else TEST)
+
+    def photo(self, split, row):
+        return self.data / (TRAIN_ROOT if split == "train" else TEST_ROOT) / self.table(split)["file_path"][row]
+
+    def files(self, pattern, out="out"):
+        return sorted((self.folder / out).rglob(pattern))
+
+    def weights(self, out="out"):
+        (path,) = self.files("weights.safetensors", out)
+        return load_file(path)
+
+    def submission(self, out="out"):
+        return read_text_table(self.folder / out / "submissions/tiny.csv")
+
+    def report(self, out="out"):
+        return json.loads((self.folder / out / "submissions/tiny.json").read_text())
+
+
+def finish(process, expect=0):
+    output = process.communicate(timeout=600)[0]
+    assert process.returncode == expect, output
+    return output

@@ -1,0 +1,68 @@
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from timm.data import Mixup
+from torchvision import transforms
+
+from helpers import PAPER_AUGMENTATION, ROOT, machine, tiny_model
+from snakeclef.vision.augment import PhotoAugmentation, erase_and_mix
+from snakeclef.vision.loading import TrainingItems, loading
+from snakeclef.vision.losses import soft_targets
+from snakeclef.vision.views import cut_views
+
+PHOTO = Image.fromarray(np.random.default_rng(0).integers(0, 255, (50, 70, 3), np.uint8))
+
+
+def test_draws_follow_seed_epoch_and_photo_whatever_the_workers():
+    tickets = [[(epoch, photo, 1)] for epoch in range(3) for photo in range(4)]
+
+    def draw(workers, seed=0):
+        augment = PhotoAugmentation(tiny_model(seed=seed, **PAPER_AUGMENTATION), (124, 116, 104))
+        items = TrainingItems(lambda epoch, index: augment(PHOTO, epoch, index), np.zeros(4))
+        with loading(items, tickets, machine(workers=workers)) as next_batch:
+            return [next_batch()[0].numpy().tobytes() for _ in tickets]
+
+    assert draw(0) == draw(1) == draw(2)
+    assert len({*draw(2), *draw(0, seed=1)}) == 2 * len(tickets)
+
+
+def test_importing_albumentations_opens_no_connection():
+    program = """
+import os, sys
+os.environ.pop("NO_ALBUMENTATIONS_UPDATE", None)
+sys.addaudithook(lambda event, _: event in ("socket.getaddrinfo", "socket.connect", "urllib.Request") and os._exit(9))
+import snakeclef.vision.augment
+"""
+    assert subprocess.run([sys.executable, "-c", program], cwd=ROOT / "pipeline").returncode == 0
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_mixing_is_timms(seed):
+    images, labels = torch.randn(6, 3, 16, 16), torch.tensor([0, 1, 2, 3, 1, 1])
+    np.random.seed(seed)
+    np.random.rand()  # timm first draws whether to mix at all
+    ours = erase_and_mix(images.clone(), soft_targets(labels, 4, 0.1), tiny_model(mixup=0.8, cutmix=1))
+    np.random.seed(seed)
+    torch.testing.assert_close(ours, Mixup(0.8, 1.0, label_smoothing=0.1, num_classes=4)(images.clone(), labels))
+
+
+@pytest.mark.parametrize("batch", [1, 3, 5])
+@pytest.mark.parametrize("kind", ["mixup", "cutmix"])
+def test_any_batch_mixes_and_targets_follow_pixels(batch, kind):
+    labels = torch.arange(batch)
+    images = labels.float().view(-1, 1, 1, 1).repeat(1, 3, 16, 16)
+    images, targets = erase_and_mix(images, soft_targets(labels, batch, 0), tiny_model(**{kind: 1}))
+    torch.testing.assert_close(images.mean((1, 2, 3)), targets @ labels.float())
+
+
+@pytest.mark.parametrize("photo", [PHOTO.resize((72, 48)), PHOTO.resize((48, 96))])
+def test_ten_crop_is_torchvisions(photo):
+    model = tiny_model(size=28, views="ten-crop")
+    resized = transforms.Resize(32, transforms.InterpolationMode.BICUBIC)(photo)
+    theirs = {np.asarray(crop).tobytes() for crop in transforms.TenCrop(28)(resized)}
+    assert {crop.tobytes() for crop in cut_views(photo, model, model.view_names)} == theirs
+    assert len(theirs) == 10

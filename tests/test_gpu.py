@@ -1,0 +1,35 @@
+import pytest
+import torch
+
+from helpers import PAPER_AUGMENTATION, machine, member_settings, tiny_model
+from snakeclef.vision.batching import Batching, Position, steps
+from snakeclef.vision.learner import Learner
+from snakeclef.vision.network import create_network
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@pytest.mark.parametrize("precision", ["auto", "fp16"])
+def test_a_step_does_not_wait_for_the_card(precision):
+    card, model = torch.device("cuda", 0), tiny_model(drop_path=0.2, clip_gradient=1, **PAPER_AUGMENTATION)
+    learner = Learner(create_network(model, 4, card), model, torch.zeros(4), machine(card, precision=precision))
+    batch = [
+        part.pin_memory() for part in (torch.zeros(4, 32, 32, 3, dtype=torch.uint8), torch.arange(4), torch.ones(4))
+    ]
+    first, second = steps(16, 1, 0, Batching(1, 8, 2), 0, Position())
+    learner.step(first, lambda: batch, 1e-3)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        loss = learner.step(second, lambda: batch, 1e-3)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert loss.isfinite()
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+def test_a_compiled_run_on_the_cards(project, processes):
+    if processes > torch.cuda.device_count():
+        pytest.skip("needs two GPUs")
+    hardware = "hardware.precision=auto", "hardware.compile=true", f"hardware.processes={processes}"
+    project.run("run", *member_settings(**PAPER_AUGMENTATION), *hardware)
+    assert torch.cuda.get_device_name() in project.report()["models"][0]["hardware"]
