@@ -6,7 +6,8 @@ from timm.layers import resample_abs_pos_embed
 
 from helpers import CPU, tiny_model
 from snakeclef.errors import InputError
-from snakeclef.vision.network import Top, Trunk, create_network
+from snakeclef.vision.building import create_network
+from snakeclef.vision.network import Top, Trunk
 from snakeclef.vision.optimiser import create_optimiser, learning_rate, set_learning_rate
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from helpers import CPU, ROOT, finish, member_settings, tiny_model
-from snakeclef.vision.network import create_network
+from snakeclef.vision.building import create_network
 
 TORCHRUN = "-m", "torch.distributed.run"
 # Crops and flips follow the photo, so they stay on. Mixup and stochastic depth follow the card's batch.

@@ -3,8 +3,8 @@ import torch
 
 from helpers import PAPER_AUGMENTATION, machine, member_settings, tiny_model
 from snakeclef.vision.batching import Batching, Position, steps
+from snakeclef.vision.building import create_network
 from snakeclef.vision.learner import Learner
-from snakeclef.vision.network import create_network
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

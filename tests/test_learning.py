@@ -16,12 +16,12 @@ from snakeclef.settings import Hardware
 from snakeclef.stages.opening import open_run
 from snakeclef.vision import loop
 from snakeclef.vision.batching import Batching, Position, batchings, steps
+from snakeclef.vision.building import create_network
 from snakeclef.vision.features import Features
 from snakeclef.vision.learner import Learner
 from snakeclef.vision.loading import PhotoFeed
 from snakeclef.vision.losses import elal, elal_shift
 from snakeclef.vision.machine import native_precision
-from snakeclef.vision.network import create_network
 
 
 def first_job(project, command, **settings):
@@ -153,7 +153,7 @@ def test_vit_h_keeps_its_total_batch_from_one_small_card_to_eight_large_ones():
         found = batchings(64, ranks, gigabytes * 2**30, 633_000_000, 1.2e9, Hardware())[0]
         return found.total, found.card_batch, found.accumulation, found.checkpointing
 
-    assert way(1, 11.3) == (64, 4, 16, True)
+    assert way(1, 10.6) == (64, 4, 16, True)
     assert way(8, 23) == (64, 8, 1, False)
     assert way(1, 79) == (64, 32, 2, False)
     assert way(8, 79) == (64, 8, 1, False)

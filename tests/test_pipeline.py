@@ -18,7 +18,7 @@ from helpers import CPU, ROOT, member_settings, read_text_table, tiny_model
 from snakeclef import artifacts
 from snakeclef.cli import STAGES, main
 from snakeclef.tables.synthetic import ANSWERS, TEST_ROOT, TRAIN_ROOT
-from snakeclef.vision.network import create_network
+from snakeclef.vision.building import create_network
 
 
 def stages_run(output):

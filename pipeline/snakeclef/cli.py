@@ -19,6 +19,13 @@ STAGES = {
     "ensemble": "combine members and priors into probabilities",
     "submit": "write the submission and its report",
 }
+# Known by their text, since torch, gloo and safetensors wrap the system's error in their own.
+SYSTEM_FAILURES = {
+    "No space left": "The disk is full: make room.",
+    "Disk quota exceeded": "The disk quota is used up: make room.",
+    "closed by peer": "Another rank has stopped: see its message.",
+    "reset by peer": "Another rank has stopped: see its message.",
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -30,10 +37,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except RunError as error:
         failure = error
     except Exception as error:
-        # torch and safetensors wrap the system's error in their own.
-        if not any("No space left" in str(cause) or "quota" in str(cause) for cause in (error, error.__context__)):
+        told = f"{error} {error.__context__}"
+        if not (advice := next((advice for sign, advice in SYSTEM_FAILURES.items() if sign in told), None)):
             raise
-        failure = RunError("The disk is full. All that was saved is whole: make room, and run the same command again.")
+        failure = RunError(f"{advice} All that was saved is whole, and the same command goes on from there.")
     if not is_first_rank():
         time.sleep(5)  # If the first rank has the same news, torchrun ends this one before it repeats it.
     if str(failure):

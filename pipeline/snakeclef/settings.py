@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Discriminator, Field, StringConstraints, Tag, model_validator
+from pydantic import BaseModel, ConfigDict, Discriminator, Field, PositiveInt, StringConstraints, Tag, model_validator
 
 View = Literal[
     "centre", "top-left", "top-right", "bottom-left", "bottom-right",
@@ -42,6 +42,45 @@ class Folds(Settings):
     """Your own folds, as a CSV with `file_path` and `fold`. It is never written to."""
 
 
+class Pim(Settings):
+    """The plug-in module, for a member with `head = "pim"`."""
+
+    fpn: bool = True
+    """Give the four maps one width, and add them top-down."""
+    width: int = Field(default=512, ge=8, le=8192)
+    """The width of the FPN and of the combiner."""
+    enlarge: Literal["bilinear", "learned"] = "bilinear"
+    """How the FPN enlarges a map. `learned` is a linear map over positions, the authors' choice for Swin."""
+    selector: bool = True
+    """Keep only each map's surest points. Without it the combiner takes them all."""
+    keep: tuple[PositiveInt, PositiveInt, PositiveInt, PositiveInt] | None = None
+    """The points kept of each map, finest first. Unset: 1/9, 2/9, 4/9 and 2/9 of them."""
+    combiner: Literal["graph", "sum", "mlp", "none"] = "graph"
+    """What classifies the kept points together."""
+    graph_layers: int = Field(default=1, ge=1, le=3)
+    """Each further layer has half the super-nodes."""
+    pooling_ratio: float = Field(default=1 / 32, gt=0, le=1)
+    """The first graph layer's super-nodes, as a share of the kept points."""
+    block_loss: float = Field(default=1, ge=0)
+    """λb, on each map's mean logits."""
+    selected_loss: float = Field(default=0, ge=0)
+    """λs, on the kept points."""
+    flattening_loss: float = Field(default=5, ge=0)
+    """λn, on the dropped points."""
+    combiner_loss: float = Field(default=1, ge=0)
+    """λc, on the combiner."""
+    lr_scale: float = Field(default=1, gt=0)
+    """The module's learning rate over that of the backbone's last layer."""
+    predict: Literal["all", "combiner", "top-1", "top-2", "top-3", "top-4"] = "all"
+    """The heads whose softmax is averaged: all, the combiner alone, or the k most confident for each photo."""
+
+    @model_validator(mode="after")
+    def _the_combiner_is_there_to_predict(self) -> Self:
+        if self.predict == "combiner" and (self.combiner == "none" or not self.combiner_loss):
+            raise ValueError('predict = "combiner" needs a combiner, and a combiner_loss above 0')
+        return self
+
+
 class Model(Settings):
     """A member that is trained here."""
 
@@ -55,8 +94,10 @@ class Model(Settings):
     """The input's side, in pixels."""
     pool: Literal["default", "mean"] = "default"
     """`mean` gives a ViT the mean of its patch tokens, then a fresh LayerNorm."""
-    head: Literal["linear"] = "linear"
-    """What stands on the backbone."""
+    head: Literal["linear", "pim"] = "linear"
+    """What stands on the backbone: a linear layer, or the plug-in module."""
+    pim: Pim = Pim()
+    """The plug-in module's settings."""
     folds: tuple[Annotated[int, Field(ge=0)], ...] | Literal["all"] = (0,)
     """One model is trained for each fold named, and holds it out. `[]` trains one model on all the data."""
     seed: int = Field(default=0, ge=0, lt=2**32)
@@ -73,6 +114,8 @@ class Model(Settings):
     """Passes over the training photos."""
     batch: int = Field(default=64, ge=2)
     """The total batch, over all cards and accumulated steps."""
+    optimiser: Literal["adamw", "sgd"] = "adamw"
+    """`sgd` has Nesterov momentum of 0.9."""
     base_lr: float = Field(default=4e-3, gt=0)
     """The peak learning rate is `base_lr * batch / 256`."""
     min_lr: float = Field(default=1e-6, ge=0)
@@ -97,10 +140,14 @@ class Model(Settings):
     label_smoothing: float = Field(default=0.1, ge=0, lt=1)
     """The share of each target that is spread over all classes."""
 
+    squash: bool = False
+    """Resize photos to a square of `size / crop_fraction`. Training then crops `size` from it at random."""
     crop_area: float = Field(default=0.35, gt=0, le=1)
     """The least area of the random crop. At 1 there is none, and training sees the centre view."""
     flip: float = Field(default=0.5, ge=0, le=1)
     """The chance of a horizontal flip."""
+    blur: float = Field(default=0.0, ge=0, le=1)
+    """The chance of a Gaussian blur."""
     randaugment: str = Field(default="", pattern=r"^(rand(-(m|n|mstd|mmax|inc)\d+(\.\d+)?)*)?$")
     """timm's RandAugment, such as `rand-m9-mstd0.5-inc1`. Empty for none."""
     erasing: float = Field(default=0.0, ge=0, le=1)
@@ -126,20 +173,28 @@ class Model(Settings):
     """Leave this member out on a CPU without bf16, where it would take three times as long."""
 
     @model_validator(mode="after")
-    def _freezing_makes_sense(self) -> Self:
+    def _settings_agree(self) -> Self:
+        if self.head != "pim" and self.pim != Pim():
+            raise ValueError('the pim settings need head = "pim"')
+        if self.frozen and self.head == "pim":
+            raise ValueError("the plug-in module trains with its backbone, so it cannot be frozen")
         if self.tuned_blocks and not self.frozen:
             raise ValueError("tuned_blocks needs frozen = true")
         if self.frozen and not (self.pretrained or self.weights):
             raise ValueError("a frozen member needs pretrained weights, or a weights file")
-        if self.frozen and (self.erasing or self.cutmix or self.randaugment):
-            raise ValueError(
-                "a frozen member sees no pixels in training, so it takes no erasing, cutmix or randaugment"
-            )
+        if self.frozen and (self.erasing or self.cutmix or self.randaugment or self.blur):
+            raise ValueError("a frozen member sees no pixels in training, so it takes no augmentation of them")
         return self
 
     @property
     def fits_head_only(self) -> bool:
         return self.frozen and not self.tuned_blocks
+
+    @property
+    def head_names(self) -> tuple[str, ...]:
+        if self.head == "linear":
+            return ("linear",)
+        return ("map-1", "map-2", "map-3", "map-4", *["combiner"] * (self.pim.combiner != "none"))
 
     @property
     def view_names(self) -> tuple[str, ...]:
@@ -148,9 +203,11 @@ class Model(Settings):
     def training_settings(self) -> dict[str, Any]:
         """What the weights depend on. Defaults are left out, so that a new setting does not disown old weights."""
         later = {"folds", "views", "weight", "weights", "max_photos", "needs_bf16"}
-        trains_on_centre_view = self.frozen or self.crop_area == 1
-        unused = later if trains_on_centre_view else later | {"crop_fraction"}
-        return self.model_dump(mode="json", exclude_defaults=True, exclude=unused)
+        if not (self.frozen or self.squash or self.crop_area == 1):
+            later.add("crop_fraction")
+        settings = self.model_dump(mode="json", exclude_defaults=True, exclude=later | {"pim"})
+        pim = self.pim.model_dump(mode="json", exclude_defaults=True, exclude={"predict"})
+        return settings | {f"pim.{key}": value for key, value in pim.items()}
 
 
 class Outside(Settings):

@@ -25,7 +25,9 @@ def say_cost(run: Run, jobs: list[Job], trials: dict[str, Trial], machine: Machi
         first, model = mine[0], mine[0].model
         photos = sum(len(job.to_predict) for job in mine)
         passes = photos * len(model.view_names)
-        needed += (2 * passes + 4 * photos) * len(first.classes) + 4 * trial.parameters * len(mine)
+        needed += (2 * passes * len(model.head_names) + 4 * photos) * len(first.classes) + 4 * trial.parameters * len(
+            mine
+        )
         # A checkpoint holds the weights and two moments, and stays until the next one is whole.
         checkpoints = max(checkpoints, 2 * 12 * trial.parameters)
         if model.frozen:

@@ -83,13 +83,14 @@ class Job:
     @cached_property
     def _photos_and_views(self) -> str:
         photos = table_digest(self.to_predict[["file_path", "digest"]])
-        return fingerprint(photos, self.model.view_names, self.model.crop_fraction)
+        return fingerprint(photos, self.model.view_names, self.model.crop_fraction, self.model.pim.predict)
 
     @property
     def scores(self) -> Artifact:
         key = fingerprint(self.weights.digest(), self._photos_and_views)
         folder = self.folder / f"scores-{key[:10]}"
-        return Artifact(folder / "logits.manifest.json", key, (folder / "logits.parquet",), costly=True)
+        files = folder / "logits.parquet", folder / "guesses.parquet"
+        return Artifact(folder / "logits.manifest.json", key, files, costly=True)
 
     def is_trained(self) -> bool:
         """A checkpoint beside finished weights is a --redo that is still under way."""

@@ -11,16 +11,17 @@ import pandas as pd
 from snakeclef.artifacts import source_digest
 from snakeclef.console import duration, say
 from snakeclef.errors import RunError
+from snakeclef.scoring.heads import head_choices
 from snakeclef.stages.job import Job
 from snakeclef.stages.ranks import machine_for
 from snakeclef.stages.run import Run
-from snakeclef.tables.scores import Block, block_rows, read_scores, write_scores
+from snakeclef.tables.scores import Block, block_rows, read_scores, write_scores, write_table
+from snakeclef.vision.building import restore
 from snakeclef.vision.features import Features
 from snakeclef.vision.frozen import CachedFeed
 from snakeclef.vision.inference import Chunk, chunks, infer
 from snakeclef.vision.loading import PhotoFeed
 from snakeclef.vision.machine import Machine
-from snakeclef.vision.network import restore
 from snakeclef.vision.trial import free_memory
 from snakeclef.vision.weights import load_weights
 
@@ -46,15 +47,15 @@ def _predict(job: Job, machine: Machine) -> None:
         logits = logits.reshape(-1, len(job.classes)).astype(np.float16)
         if not np.isfinite(logits).all():
             raise RunError(f"{job.name} gives logits that are not finite. Try --set hardware.precision=fp32.")
-        file_paths = photos["file_path"].iloc[list(chunk)].repeat(len(views))
-        keys = pd.DataFrame({"file_path": file_paths, "view": views * len(chunk), "head": job.model.head})
+        levels = photos["file_path"].iloc[list(chunk)], views, job.model.head_names
+        keys = pd.MultiIndex.from_product(levels, names=["file_path", "view", "head"]).to_frame(index=False)
         write_scores(parts[chunk[0]], job.classes, [(keys, logits)])
     machine.world.barrier()
 
     if not machine.world.rank:
         with scores.making() as manifest:
             manifest["seconds"] = time.monotonic() - began
-            write_scores(scores.files[0], job.classes, _mean_of_views(list(parts.values()), job))
+            _pool(list(parts.values()), job)
             shutil.rmtree(finished, ignore_errors=True)
             draft.mkdir(exist_ok=True)
             draft.rename(finished)
@@ -71,14 +72,24 @@ def _logits(job: Job, work: list[range], machine: Machine) -> Iterator[tuple[Chu
     return infer(network, items, work, machine, job.name)
 
 
-def _mean_of_views(parts: list[Path], job: Job) -> Iterator[Block]:
-    """Ten-crop's mean of logits, gathered into blocks large enough to read quickly."""
-    means, done = [np.empty((0, len(job.classes)), np.float32)], 0
-    for number, part in enumerate(parts, 1):
-        logits = np.concatenate([block for _, block in read_scores(part, job.classes)])
-        means.append(logits.reshape(-1, len(job.model.view_names), len(job.classes)).mean(1))
-        rows = sum(map(len, means))
-        if number < len(parts) and rows >= block_rows(job.classes):
-            yield job.to_predict[["file_path"]][done : done + rows], np.concatenate(means)
-            means, done = [], done + rows
-    yield job.to_predict[["file_path"]][done:], np.concatenate(means)
+def _pool(parts: list[Path], job: Job) -> None:
+    """Write the model's logits, and the class that each head, and each way to pool the heads, would answer."""
+    model, classes, keys = job.model, job.classes, job.to_predict[["file_path"]]
+    guesses: list[pd.DataFrame] = []
+
+    def blocks() -> Iterator[Block]:
+        pooled, done = [np.empty((0, len(classes)), np.float32)], 0
+        for number, part in enumerate(parts, 1):
+            logits = np.concatenate([block for _, block in read_scores(part, classes)])
+            heads = logits.reshape(-1, len(model.view_names), len(model.head_names), len(classes)).mean(1)
+            choices = head_choices(heads, model.head_names)
+            pooled.append(choices[model.pim.predict if model.head == "pim" else model.head])
+            guesses.append(pd.DataFrame({name: classes[choice.argmax(1)] for name, choice in choices.items()}))
+            # Gathered into blocks large enough to read quickly.
+            if number < len(parts) and (rows := sum(map(len, pooled))) >= block_rows(classes):
+                yield keys[done : done + rows], np.concatenate(pooled)
+                pooled, done = [], done + rows
+        yield keys[done:], np.concatenate(pooled)
+
+    write_scores(job.scores.files[0], classes, blocks())
+    write_table(job.scores.files[1], pd.concat([pd.DataFrame(), *guesses]).assign(file_path=keys["file_path"].tolist()))

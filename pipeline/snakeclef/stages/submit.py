@@ -7,6 +7,8 @@ import pandas as pd
 
 from snakeclef.artifacts import FORMAT, Artifact
 from snakeclef.console import say
+from snakeclef.scoring.metrics import class_scores
+from snakeclef.stages.job import Job
 from snakeclef.stages.run import Run
 from snakeclef.tables.scores import read_scores
 from snakeclef.tables.submission import write_submission
@@ -22,13 +24,17 @@ def submit(run: Run) -> bool:
         blocks = read_scores(run.ensemble.files[0], classes, ("observation_id",))
         answers = pd.concat(pd.Series(classes[values.argmax(1)], keys["observation_id"]) for keys, values in blocks)
         write_submission(csv, run.dataset, answers)
-        write_json(report, _report(run, len(answers)))
+        write_json(report, facts := _report(run, answers))
     synthetic = " of SYNTHETIC data" * run.is_synthetic
     say(f"Submission: {csv} ({len(answers):,} rows{synthetic}), and its report {report.name}")
+    if "accuracy" in (test := facts["test"]):
+        say(
+            f"Test labels, used for nothing else: top-1 accuracy {test['accuracy']:.4f}, macro F1 {test['macro_f1']:.4f}"
+        )
     return True
 
 
-def _report(run: Run, rows: int) -> dict[str, Any]:
+def _report(run: Run, answers: pd.Series) -> dict[str, Any]:
     ensemble = run.ensemble.manifest()
     stages: dict[str, list[Artifact]] = {
         "prepare": [run.audit],
@@ -43,7 +49,13 @@ def _report(run: Run, rows: int) -> dict[str, Any]:
         "recipe": run.name,
         "synthetic": run.is_synthetic,
         "held_out": ensemble["held_out"],
-        "test": {"observations": rows, "without_photos": ensemble["test_observations_without_photos"]},
+        "test": {
+            "observations": len(answers),
+            "without_photos": ensemble["test_observations_without_photos"],
+            **_scores(
+                run.dataset.test.drop_duplicates("observation_id").set_index("observation_id")["answer"], answers
+            ),
+        },
         "seconds": {stage: round(sum(made.manifest()["seconds"] for made in stages[stage]), 2) for stage in stages},
         "models": [
             {
@@ -51,6 +63,7 @@ def _report(run: Run, rows: int) -> dict[str, Any]:
                 "fold": job.fold,
                 "folder": str(job.folder.relative_to(run.workspace.root)),
                 "hardware": job.weights.manifest()["hardware"],
+                "heads_by_photo": _head_scores(job),
                 "made_by_older_code": "code changed" in (job.weights.state(), job.scores.state()),
             }
             for job in run.jobs
@@ -59,3 +72,19 @@ def _report(run: Run, rows: int) -> dict[str, Any]:
         "data": json.loads(run.audit.files[0].read_bytes()),
         "settings": run.recipe.model_dump(mode="json"),
     }
+
+
+def _head_scores(job: Job) -> dict[str, dict[str, dict[str, float]]]:
+    """For comparison only: the recipe has already declared which heads answer."""
+    guesses = pd.read_parquet(job.scores.files[1]).set_index("file_path")
+    labelled = {"held_out": (job.held_out, "class_id"), "test": (job.test, "answer")}
+    return {
+        split: {str(head): _scores(photos.set_index("file_path")[label], guesses[head]) for head in guesses}
+        for split, (photos, label) in labelled.items()
+        if photos[label].ne("").any()
+    }
+
+
+def _scores(truth: pd.Series, guesses: pd.Series) -> dict[str, float]:
+    truth = truth[truth != ""]
+    return class_scores(truth.to_numpy(), guesses[truth.index].to_numpy()) if len(truth) else {}

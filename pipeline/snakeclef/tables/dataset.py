@@ -13,7 +13,18 @@ from snakeclef.errors import InputError
 from snakeclef.tables.reading import plain
 
 # Columns of the photo table that are not metadata.
-OWN_COLUMNS = ("file_path", "location", "split", "class_id", "name", "digest", "short_side", "problem", "usable")
+OWN_COLUMNS = (
+    "file_path",
+    "location",
+    "split",
+    "class_id",
+    "name",
+    "answer",
+    "digest",
+    "short_side",
+    "problem",
+    "usable",
+)
 
 
 @dataclass(frozen=True)
@@ -25,6 +36,7 @@ class Dataset:
     split           train or test
     observation_id  the unit that is scored
     class_id, name  the label and the species' name; empty for test photos
+    answer          a test photo's label, where the data has it: scored in the report, and used for nothing else
     digest, short_side, problem, usable   what the check of the file found
     Any other column is metadata, as text.
     """

@@ -9,6 +9,7 @@ import pandas as pd
 
 from snakeclef.errors import InputError
 
+ARCHIVES = (".zip", ".gz", ".tgz", ".tar")
 DEPTH = 5
 PATHS_TRIED = 200
 SIZE_PREFERENCE = {
@@ -38,7 +39,7 @@ class Survey:
         return next((file for file in self.files if file.name.lower() == name.lower()), None)
 
     def unpack_hint(self) -> str:
-        archives = [file for file in self.files if file.suffix.lower() != ".csv"]
+        archives = [file for file in self.files if file.suffix.lower() in ARCHIVES]
         return (
             f"Unpack {archives[0].name} first." if archives else "Finish the download, or name its folder with --data."
         )
@@ -65,7 +66,7 @@ def survey(folder: Path) -> Survey:
     for parent, children, names in os.walk(folder, followlinks=True):
         here = Path(parent)
         folders.append(here)
-        files += [here / n for n in names if n.lower().endswith((".csv", ".zip", ".gz", ".tar")) and not is_clutter(n)]
+        files += [here / n for n in names if n.lower().endswith((".csv", ".txt", *ARCHIVES)) and not is_clutter(n)]
         # Below a year's folder lie a thousand folders of photos, and no table or root.
         is_year = here != folder and re.fullmatch(r"\d{4}", here.name) and not any("CLEF" in name for name in children)
         go_on = len(here.parts) - len(folder.parts) < DEPTH and not (is_year and len(children) > 5)

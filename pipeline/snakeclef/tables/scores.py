@@ -41,6 +41,13 @@ def write_scores(path: Path, classes: pd.Index, blocks: Iterable[Block]) -> None
         writer.close()
 
 
+def write_table(path: Path, table: pd.DataFrame) -> None:
+    """Any small table, with its format's version."""
+    arrow = pa.Table.from_pandas(table, preserve_index=False)
+    with atomic(path) as draft:
+        pq.write_table(arrow.replace_schema_metadata({VERSION_KEY: str(FORMAT)}), draft)
+
+
 def read_scores(path: Path, classes: pd.Index, keys: tuple[str, ...] = ("file_path",)) -> Iterator[Block]:
     """Blocks of float32 scores, with their columns in the class map's order whatever the file's is."""
     file = _open(path, [*keys, *classes])

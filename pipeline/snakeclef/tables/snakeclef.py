@@ -61,6 +61,7 @@ def read_snakeclef(survey: Survey, photo_size: str, needs_photos: bool) -> Datas
     refuse_rows(paths["test"], test_paths, in_both, "is also in the training table. Delete it from one")
 
     photos = pd.concat(tables.values(), ignore_index=True).fillna({"class_id": "", "name": ""}).fillna(UNKNOWN)
+    photos["answer"] = ""
     dataset = Dataset(survey.folder, "SnakeCLEF 2022", photos, ("ObservationId", "class_id"), notes=tuple(notes))
     if not (mapping := survey.table(RANGES)):
         return dataset

@@ -10,7 +10,7 @@ from snakeclef.tables.dataset import Dataset
 from snakeclef.tables.reading import Columns, as_ids, read_table, refuse_rows
 from snakeclef.workspace import atomic
 
-COLUMNS: Columns = {"observation_id": ("ObservationId",), "class_id": ("class_id",)}
+COLUMNS: Columns = {"observation_id": ("ObservationId", "file_path"), "class_id": ("class_id", "label")}
 
 
 def write_submission(path: Path, dataset: Dataset, answers: pd.Series) -> None:

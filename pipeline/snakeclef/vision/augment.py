@@ -16,7 +16,7 @@ from timm.data.random_erasing import RandomErasing
 from torch import Tensor
 
 from snakeclef.settings import Model
-from snakeclef.vision.views import cut_views
+from snakeclef.vision.views import cut_views, resize
 
 cv2.setNumThreads(0)  # the loader's processes are the parallelism
 
@@ -30,7 +30,7 @@ def seed_globals(*key: int) -> int:
 
 
 class PhotoAugmentation:
-    """Random resized crop, flip and RandAugment: on the loader's side, in uint8."""
+    """Random crop, flip, blur and RandAugment: on the loader's side, in uint8."""
 
     def __init__(self, model: Model, fill: tuple[int, ...]) -> None:
         self.model = model
@@ -38,7 +38,11 @@ class PhotoAugmentation:
         crop = albumentations.RandomResizedCrop(
             (model.size, model.size), (model.crop_area, 1), interpolation=cv2.INTER_CUBIC, area_for_downscale="image"
         )
-        self.steps = [crop] * (model.crop_area < 1) + [albumentations.HorizontalFlip(p=model.flip)]
+        self.steps = (
+            [albumentations.RandomCrop(model.size, model.size)] if model.squash else [crop] * (model.crop_area < 1)
+        )
+        self.steps.append(albumentations.HorizontalFlip(p=model.flip))
+        self.steps += [albumentations.GaussianBlur((5, 5), (0.1, 5), p=model.blur)] * (model.blur > 0)
         limits = {
             "translate_const": int(0.45 * model.size),
             "img_mean": fill,
@@ -50,7 +54,10 @@ class PhotoAugmentation:
         """uint8 [size, size, 3]."""
         seed = seed_globals(self.model.seed, epoch, index)
         generators = np.random.default_rng(seed), random.Random(seed + 1)
-        pixels = np.asarray(photo) if self.model.crop_area < 1 else cut_views(photo, self.model, ("centre",))[0]
+        if self.model.squash:
+            pixels = resize(photo, self.model)
+        else:
+            pixels = np.asarray(photo) if self.model.crop_area < 1 else cut_views(photo, self.model, ("centre",))[0]
         for step in self.steps:
             step.set_random_state(*generators)
             pixels = step(image=pixels)["image"]

@@ -45,7 +45,7 @@ def batchings(
     fewest_steps = {math.ceil(rank_batch / steps): steps for steps in range(rank_batch - 1, 0, -1)}
     sizes = sorted((size for size in fewest_steps if size <= (settings.card_batch or size)), reverse=True)
     # A size that does not divide the rank's batch is padded, which is work thrown away.
-    sizes = [size for size in sizes if size * fewest_steps[size] <= 1.1 * rank_batch or size == 2]
+    sizes = [size for size in sizes if size * fewest_steps[size] <= 1.02 * rank_batch or size == 2]
     ways = [Batching(ranks, rank_batch, fewest_steps[size], recompute) for recompute in (False, True) for size in sizes]
     if settings.checkpoint_activations is not None:
         ways = [way for way in ways if way.checkpointing == settings.checkpoint_activations]

@@ -9,10 +9,11 @@ import numpy as np
 import pandas as pd
 
 from snakeclef.artifacts import FORMAT, fingerprint, source_digest
+from snakeclef.vision.building import create_network
 from snakeclef.vision.inference import Chunk, chunks, infer
 from snakeclef.vision.loading import PhotoFeed
 from snakeclef.vision.machine import Machine
-from snakeclef.vision.network import Trunk, create_network
+from snakeclef.vision.network import Trunk
 from snakeclef.vision.task import Task
 from snakeclef.workspace import atomic
 
@@ -41,7 +42,7 @@ class Features:
 
     @property
     def folder(self) -> Path:
-        settings = self.task.model.model_dump(include={"backbone", "size", "pool", "crop_fraction"})
+        settings = self.task.model.model_dump(include={"backbone", "size", "pool", "crop_fraction", "squash"})
         key = fingerprint(FORMAT, settings, self.task.start_digest, self.view, self.tuned_blocks, source_digest(True))
         return self.task.cache / f"features-{key}"
 

@@ -40,7 +40,7 @@ class Learner:
         objective: Any = Objective(network, shift.to(machine.device))
         self.no_sync: Callable[[], Any] = nullcontext
         if machine.world.size > 1:
-            objective = DistributedDataParallel(objective, broadcast_buffers=False, gradient_as_bucket_view=True)
+            objective = DistributedDataParallel(objective, gradient_as_bucket_view=True)
             self.no_sync = objective.no_sync
         self.objective = torch.compile(objective, dynamic=False) if compiled else objective
 

@@ -7,18 +7,20 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from scipy.special import softmax
 from torch import Tensor
 
 from snakeclef.console import progress as progress_bar
 from snakeclef.console import say
 from snakeclef.errors import RunError, Stopped
 from snakeclef.vision.batching import Batching, steps
+from snakeclef.vision.building import create_network, trained_part
 from snakeclef.vision.checkpoint import Progress, load_checkpoint, save_checkpoint
 from snakeclef.vision.inference import chunks, infer
 from snakeclef.vision.learner import Learner
 from snakeclef.vision.loading import PhotoFeed, loading
 from snakeclef.vision.machine import Machine
-from snakeclef.vision.network import Network, create_network, trained_part
+from snakeclef.vision.network import Network
 from snakeclef.vision.optimiser import learning_rate
 from snakeclef.vision.task import Task
 from snakeclef.workspace import write_text
@@ -107,6 +109,7 @@ def _look_at_held_out(network: Network, feed: PhotoFeed, machine: Machine) -> di
     labels = task.labels(sample).numpy()
     items = feed.views(sample, ("centre",))
     outputs = infer(network, items, chunks(len(sample)), machine.never_stopping(), label="")
-    hits = sum((logits[:, 0].argmax(1) == labels[chunk]).sum() for chunk, logits in outputs)
+    by_head = ((chunk, logits.reshape(len(chunk), -1, len(task.classes))) for chunk, logits in outputs)
+    hits = sum((softmax(logits, axis=2).sum(1).argmax(1) == labels[chunk]).sum() for chunk, logits in by_head)
     network.train()
     return {"held_out_accuracy": machine.world.sum([float(hits)])[0] / len(sample)}

@@ -7,8 +7,6 @@ from timm.models import VisionTransformer
 from torch import Tensor, nn
 
 from snakeclef.errors import InputError
-from snakeclef.settings import Model
-from snakeclef.vision.backbones import create_backbone
 from snakeclef.vision.losses import elal
 
 # The share of the patch tokens that tuned blocks see in training. It stands in for augmentation, and halves the work.
@@ -41,7 +39,7 @@ class Network(nn.Module):
         return pixels.permute(0, 3, 1, 2).sub(self.mean).div_(self.std)
 
     def forward(self, images: Tensor) -> Tensor:
-        """Logits: [photos, classes]."""
+        """Logits: [photos, classes], or [photos, heads, classes] where there are several heads."""
         return self.head(self.backbone.forward_features(images))
 
     def head(self, features: Tensor, pre_logits: bool = False) -> Tensor:
@@ -103,27 +101,6 @@ class FittedHead(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         with torch.autocast(input.device.type, enabled=False):
             return super().forward(input)
-
-
-def create_network(model: Model, classes: int, device: torch.device, load: bool = True) -> Network:
-    torch.manual_seed(model.seed)
-    network = Network(create_backbone(model, classes, load))
-    return network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload, no-any-return]
-
-
-def trained_part(network: Network, model: Model) -> Network:
-    return Top(network, model.tuned_blocks) if model.tuned_blocks else network
-
-
-def restore(model: Model, weights: dict[str, Tensor], classes: int, device: torch.device) -> Predictor:
-    """What was trained, from its stored weights. It needs no download."""
-    predictor: Network | FittedHead
-    if model.fits_head_only:
-        predictor = FittedHead(weights["weight"].shape[1], classes, device=device)
-    else:
-        predictor = trained_part(create_network(model, classes, device, load=False), model)
-    predictor.load_state_dict(weights)
-    return predictor
 
 
 def _blocks(network: Network, tuned_blocks: int) -> Any:

@@ -2,6 +2,7 @@
 
 import math
 
+import torch
 from timm.optim import create_optimizer_v2
 from torch import nn
 from torch.optim import Optimizer
@@ -16,9 +17,19 @@ def create_optimiser(network: Network, model: Model) -> Optimizer:
     has_batch_norm = any(isinstance(module, nn.BatchNorm2d) for module in network.backbone.modules())
     layer_decay = model.layer_decay or (1 if has_batch_norm else TRANSFORMER_LAYER_DECAY)
     optimiser: Optimizer = create_optimizer_v2(
-        network.backbone, "adamw", lr=0, weight_decay=model.weight_decay, fused=True,
+        network.backbone, model.optimiser, lr=0, weight_decay=model.weight_decay, fused=True,
         layer_decay=layer_decay if layer_decay < 1 else None,
     )  # fmt: skip
+    # The plug-in module, which stands above the backbone's last layer.
+    added = [parameter for name, parameter in network.named_parameters() if not name.startswith("backbone.")]
+    for decays in (True, False):
+        if group := [parameter for parameter in added if (parameter.ndim > 1) == decays]:
+            decay = model.weight_decay * decays
+            optimiser.add_param_group({"params": group, "weight_decay": decay, "lr_scale": model.pim.lr_scale})
+    if model.optimiser == "sgd":
+        # Fused SGD leaves its momentum uninitialised if the first step is skipped.
+        for parameter in (parameter for group in optimiser.param_groups for parameter in group["params"]):
+            optimiser.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
     return optimiser
 
 

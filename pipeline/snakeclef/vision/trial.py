@@ -15,9 +15,10 @@ from torch import Tensor
 
 from snakeclef.errors import InputError, RunError
 from snakeclef.vision.batching import BYTES_PER_PARAMETER, Batching, batchings
+from snakeclef.vision.building import create_network, trained_part
 from snakeclef.vision.loading import PhotoFeed
 from snakeclef.vision.machine import Machine
-from snakeclef.vision.network import Network, Predictor, Trunk, create_network, trained_part
+from snakeclef.vision.network import Network, Predictor, Trunk
 from snakeclef.vision.task import Task
 
 CPU_TRIAL_PIXELS = 8 * 224**2

@@ -16,9 +16,16 @@ def resized_side(model: Model) -> int:
     return int(model.size / model.crop_fraction)
 
 
+def resize(photo: Image.Image, model: Model) -> np.ndarray:
+    side = resized_side(model)
+    return np.asarray(
+        photo.resize((side, side), Image.Resampling.BILINEAR) if model.squash else resize_short_side(photo, side)
+    )
+
+
 def cut_views(photo: Image.Image, model: Model, views: Sequence[str]) -> np.ndarray:
     """uint8 [views, size, size, 3]."""
-    pixels = np.asarray(resize_short_side(photo, resized_side(model)))
+    pixels = resize(photo, model)
     crops = []
     for view in views:
         down, across = PLACES[view.removesuffix("-flip")]

@@ -1,8 +1,10 @@
 """The ranks of a run. One process is a world of one, so there is one code path."""
 
 import atexit
+import gc
 import logging
 import os
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -67,8 +69,14 @@ def join_world() -> World:
     if not under_torchrun():
         return World(device)
     dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=PATIENCE)
-    atexit.register(dist.destroy_process_group)
+    atexit.register(_leave_world)
     return World(device, dist.get_rank(), dist.get_world_size(), int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+
+
+def _leave_world() -> None:
+    gc.collect()  # a DDP wrapper in a cycle would keep the group's threads alive
+    dist.destroy_process_group()
+    time.sleep(0.2)  # A gloo thread that frees its last tensor after Python has ended aborts the process.
 
 
 def launch(processes: int, arguments: Sequence[str]) -> None:

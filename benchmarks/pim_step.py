@@ -1,0 +1,68 @@
+"""A training step with PIM over the bare backbone's: forward, backward and optimiser, timed in turns."""
+
+import argparse
+import statistics
+import time
+
+import torch
+
+from snakeclef.recipe import load_recipe, recipe_path
+from snakeclef.settings import Hardware, Model, Pim
+from snakeclef.stopping import Stop
+from snakeclef.vision.batching import Batching, Position, steps
+from snakeclef.vision.building import create_network
+from snakeclef.vision.learner import Learner
+from snakeclef.vision.machine import Machine
+from snakeclef.vision.world import join_world
+
+CLASSES = 200
+# The paper's other backbones at its size, with our default module. ConvNeXt is not in the paper.
+OTHERS = {
+    "resnet": "resnet50",
+    "efficientnet": "tf_efficientnet_b7",
+    "convnext": "convnext_base",
+    "vit": "vit_base_patch16_224",
+}
+
+
+def step_seconds(with_pim: Model, batch: int, rounds: int, machine: Machine) -> list[float]:
+    """The medians for the bare backbone and for PIM."""
+    models = with_pim.model_copy(update={"head": "linear", "pim": Pim()}), with_pim
+    learners = [
+        Learner(create_network(model, CLASSES, machine.device, load=False), model, torch.zeros(CLASSES), machine)
+        for model in models
+    ]
+    pixels = torch.randint(0, 255, (batch, with_pim.size, with_pim.size, 3), dtype=torch.uint8)
+    inputs = pixels, torch.arange(batch) % CLASSES, torch.full((batch,), 1 / batch)
+    times: list[list[float]] = [[], []]
+    for step in steps(batch, rounds + 1, 0, Batching(1, batch, 1), 0, Position()):
+        for learner, theirs in zip(learners, times, strict=True):
+            began = time.perf_counter()
+            learner.step(step, lambda: inputs, 1e-5)
+            machine.synchronise()
+            theirs.append(time.perf_counter() - began)
+    return [statistics.median(theirs[1:]) for theirs in times]
+
+
+def main() -> None:
+    swin = load_recipe(recipe_path("pim-cub")).models["swin-l"]
+    models = {"swin": swin} | {
+        family: Model(backbone=backbone, size=448, head="pim", optimiser="sgd") for family, backbone in OTHERS.items()
+    }
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("families", nargs="*", default=list(models), help=", ".join(models))
+    parser.add_argument("--batch", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args()
+    machine = Machine(join_world(), Hardware(), Stop())
+    print(f"{machine.describe()}, batch {options.batch}, {CLASSES} classes")
+    for model in map(models.__getitem__, options.families):
+        bare, pim = step_seconds(model, options.batch, options.rounds, machine)
+        print(
+            f"{model.backbone} at {model.size} px: {bare:.2f} s bare, {pim:.2f} s with PIM: {pim / bare:.2f}x",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()

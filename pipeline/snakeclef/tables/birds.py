@@ -1,0 +1,50 @@
+"""CUB-200-2011 and NABirds as downloaded, with their official splits."""
+
+from pathlib import Path
+
+import pandas as pd
+
+from snakeclef.errors import InputError
+from snakeclef.tables.dataset import Dataset
+from snakeclef.tables.finding import Survey
+from snakeclef.tables.reading import as_paths, read_text, refuse_rows
+
+
+def read_birds(survey: Survey, folder: Path) -> Dataset:
+    if not (folder / "images").is_dir():
+        raise InputError(f"{folder} has a bird set's lists, but no images folder. {survey.unpack_hint()}")
+    paths = _read_list(folder / "images.txt")
+    labels = _look_up(folder / "image_class_labels.txt", paths["id"])
+    names = _look_up(folder / "classes.txt", labels)
+    split = _look_up(folder / "train_test_split.txt", paths["id"])
+    refuse_rows(folder / "train_test_split.txt", split, ~split.isin(["0", "1"]), "is neither 1 (train) nor 0 (test)")
+    is_train = split.to_numpy() == "1"
+    if not is_train.any():
+        raise InputError(f"{folder / 'train_test_split.txt'} marks no photo with 1, for training. Fetch it again.")
+
+    location = (f"{(folder / 'images').relative_to(survey.folder)}/" + as_paths(paths["value"])).to_numpy()
+    photos = pd.DataFrame({"file_path": location, "location": location, "observation_id": location})
+    photos = photos.assign(split="test", class_id="", name="", answer=labels.to_numpy())
+    photos.loc[is_train, ["split", "answer"]] = "train", ""
+    photos.loc[is_train, "class_id"] = labels.to_numpy()[is_train]
+    photos.loc[is_train, "name"] = names.to_numpy()[is_train]
+    return Dataset(survey.folder, "CUB-200-2011 or NABirds", photos, ("file_path", "label"))
+
+
+def _read_list(path: Path) -> pd.DataFrame:
+    """Lines of an id, white space, and a value that may hold spaces. Indexed by row."""
+    lines = pd.Series(read_text(path).split("\n"), name="line", dtype=str).str.strip()
+    lines = lines.set_axis(lines.index + 1)[lambda line: line != ""]
+    table = lines.str.extract(r"(?P<id>\S+)\s+(?P<value>.+)")
+    refuse_rows(path, lines, table["id"].isna(), "is not an id, a space and a value. Fetch the file again")
+    refuse_rows(path, table["id"], table["id"].duplicated(), "stands twice. Keep one")
+    return table
+
+
+def _look_up(path: Path, ids: pd.Series) -> pd.Series:
+    """The values of `ids`, indexed by their rows in `path`."""
+    table = _read_list(path)
+    rows = pd.Index(table["id"]).get_indexer(pd.Index(ids))
+    if (rows < 0).any():
+        raise InputError(f"{path} has no line for the id {ids[rows < 0].iloc[0]}. Fetch the file again.")
+    return table["value"].iloc[rows]

@@ -1,0 +1,114 @@
+"""A timm backbone with the plug-in module as its head."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from snakeclef.errors import InputError
+from snakeclef.settings import Model, Pim
+from snakeclef.vision.network import Network
+from snakeclef.vision.pim.combiner import GraphCombiner, MlpCombiner, SumCombiner
+from snakeclef.vision.pim.fpn import FPN
+from snakeclef.vision.pim.loss import PimLoss
+from snakeclef.vision.pim.selector import Selection, Selector
+from snakeclef.vision.pim.taps import MAPS, four_maps
+
+# The paper's cheap setting keeps 256, 128, 64 and 32 of Swin's 2304, 576, 144 and 144 points.
+KEPT_SHARES = (1 / 9, 2 / 9, 4 / 9, 2 / 9)
+MAX_MLP_WEIGHTS = 10**9
+
+
+class PimNetwork(Network):
+    def __init__(self, backbone: Any, model: Model, classes: int) -> None:
+        super().__init__(backbone)
+        settings = model.pim
+        shapes = _survey(backbone, model)
+        self.grids = [(height, width) for height, width, _ in shapes]
+        channels = [count for _, _, count in shapes]
+        keep = kept_counts(settings, [math.prod(grid) for grid in self.grids])
+
+        self.fpn = FPN(channels, self.grids, settings.width, settings.enlarge == "learned") if settings.fpn else None
+        widths = [settings.width] * MAPS if settings.fpn else channels
+        self.selectors = nn.ModuleList(
+            Selector(width, classes, count if settings.selector else None)
+            for width, count in zip(widths, keep, strict=True)
+        )
+        self.combiner = _combiner(settings, sum(keep), classes)
+        # Without the FPN the kept points still differ in width.
+        needs_widening = self.combiner and not settings.fpn
+        self.widen = nn.ModuleList(
+            nn.Linear(width, settings.width) if needs_widening else nn.Identity() for width in widths
+        )
+        self.loss = PimLoss(
+            settings.block_loss, settings.selected_loss, settings.flattening_loss, settings.combiner_loss
+        )
+
+    def parts(self, maps: Sequence[Tensor]) -> tuple[list[Selection], Tensor | None]:
+        """Each map's selection, and the combiner's logits."""
+        points = [feature_map.flatten(1, 2) for feature_map in maps]
+        points = self.fpn(points) if self.fpn else points
+        selections = [select(theirs) for select, theirs in zip(self.selectors, points, strict=True)]
+        if self.combiner is None:
+            return selections, None
+        nodes = [widen(selection.features) for widen, selection in zip(self.widen, selections, strict=True)]
+        return selections, self.combiner(torch.cat(nodes, 1)).float()
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.heads(*self.parts(four_maps(self.backbone, images)))
+
+    def losses(self, images: Tensor, targets: Tensor, shift: Tensor) -> Tensor:
+        losses: Tensor = self.loss(*self.parts(four_maps(self.backbone, images)), targets, shift)
+        return losses
+
+    @staticmethod
+    def heads(selections: Sequence[Selection], combined: Tensor | None) -> Tensor:
+        """Logits [photos, heads, classes]: each map's mean, then the combiner's."""
+        logits = [selection.logits.mean(1) for selection in selections]
+        return torch.stack(logits if combined is None else [*logits, combined], 1)
+
+
+def kept_counts(settings: Pim, points: Sequence[int]) -> list[int]:
+    if not settings.selector:
+        return list(points)
+    if settings.keep is None:
+        return [max(1, round(share * count)) for share, count in zip(KEPT_SHARES, points, strict=True)]
+    if any(keep > count for keep, count in zip(settings.keep, points, strict=True)):
+        raise InputError(
+            f"pim.keep = {list(settings.keep)} does not fit: at this size the maps have {list(points)} points. "
+            "Lower it, or leave it out to follow the maps."
+        )
+    return list(settings.keep)
+
+
+def _combiner(settings: Pim, nodes: int, classes: int) -> nn.Module | None:
+    if settings.combiner == "graph":
+        ratios = [settings.pooling_ratio / 2**layer for layer in range(settings.graph_layers)]
+        return GraphCombiner(nodes, settings.width, classes, ratios)
+    if settings.combiner == "mlp":
+        if (weights := nodes * settings.width * classes) > MAX_MLP_WEIGHTS:
+            raise InputError(f"The MLP combiner would have {weights:,} weights. Lower pim.keep or pim.width.")
+        return MlpCombiner(nodes, settings.width, classes)
+    return SumCombiner(settings.width, classes) if settings.combiner == "sum" else None
+
+
+def _survey(backbone: Any, model: Model) -> list[tuple[int, int, int]]:
+    """The maps' shapes, from one pass. What no map depends on is frozen, or DDP would wait for its gradient."""
+    try:
+        maps = four_maps(backbone.eval(), torch.zeros(1, 3, model.size, model.size))
+        if len(maps) != MAPS:
+            raise ValueError(f"it has {len(maps)}")
+    except (AttributeError, AssertionError, RuntimeError, TypeError, ValueError) as error:
+        raise InputError(f"PIM cannot take four maps from {model.backbone} at size {model.size}: {error}") from None
+    reached: set[Any] = set()
+    waiting: list[Any] = [feature_map.grad_fn for feature_map in maps]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in reached:
+            reached.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    used = {node.variable for node in reached if hasattr(node, "variable")}
+    for parameter in backbone.train().parameters():
+        parameter.requires_grad_(parameter in used)
+    return [(feature_map.shape[1], feature_map.shape[2], feature_map.shape[3]) for feature_map in maps]

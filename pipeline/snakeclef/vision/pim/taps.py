@@ -1,0 +1,27 @@
+"""Four feature maps from a stock timm backbone."""
+
+from typing import Any
+
+from timm.models import SwinTransformer, SwinTransformerV2, checkpoint_seq
+from torch import Tensor
+
+MAPS = 4
+
+
+def four_maps(backbone: Any, images: Tensor) -> list[Tensor]:
+    """The last four stages, or a plain ViT's last four blocks: each [photos, height, width, channels]."""
+    if isinstance(backbone, SwinTransformer | SwinTransformerV2):
+        return _swin_maps(backbone, images)
+    maps = backbone.forward_intermediates(images, indices=MAPS, norm=True, stop_early=True, intermediates_only=True)
+    return [feature_map.permute(0, 2, 3, 1) for feature_map in maps]
+
+
+def _swin_maps(swin: Any, images: Tensor) -> list[Tensor]:
+    """After each patch merging, as the authors tap it. timm's stages begin with the merging, and so end before it."""
+    points, maps = swin.patch_embed(images), []
+    for stage in swin.layers:
+        points = stage.downsample(points)
+        maps.append(points)
+        for block in stage.blocks:
+            points = checkpoint_seq([block], points) if stage.grad_checkpointing else block(points)
+    return [*maps[1:], swin.norm(points)]
