@@ -25,7 +25,7 @@ def held_out_guesses(recipe: Path, fold: int, options: argparse.Namespace) -> pd
     table = run.jobs[0].held_out.set_index("file_path")[["class_id", "fold"]]
     for job in run.jobs:
         guesses = pd.read_parquet(job.scores.files[1]).set_index("file_path")
-        table[job.member] = guesses[job.model.pim.predict if job.model.head == "pim" else "linear"]
+        table[job.member] = guesses[job.model.answering_head]
     return table
 
 
@@ -46,7 +46,8 @@ def main() -> None:
         print(
             f"{backbone}, {len(table):,} photos: accuracy {bare['accuracy']:.1%} bare, {pim['accuracy']:.1%} with PIM, "
             f"gain {gain.mean():+.1f} (95%: {low:+.1f} to {high:+.1f}; by fold "
-            f"{gain.groupby(table['fold']).mean().round(1).tolist()}); macro F1 {bare['macro_f1']:.1%}, {pim['macro_f1']:.1%}"
+            f"{gain.groupby(table['fold']).mean().round(1).tolist()}); "
+            f"macro F1 {bare['macro_f1']:.1%}, {pim['macro_f1']:.1%}"
         )
 
 

@@ -10,8 +10,9 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a G
 
 
 @pytest.mark.parametrize("precision", ["auto", "fp16"])
-def test_a_step_does_not_wait_for_the_card(precision):
-    card, model = torch.device("cuda", 0), tiny_model(drop_path=0.2, clip_gradient=1, **PAPER_AUGMENTATION)
+@pytest.mark.parametrize("head", ["linear", "pim"])
+def test_a_step_does_not_wait_for_the_card(precision, head):
+    card, model = torch.device("cuda", 0), tiny_model(head=head, drop_path=0.2, clip_gradient=1, **PAPER_AUGMENTATION)
     learner = Learner(create_network(model, 4, card), model, torch.zeros(4), machine(card, precision=precision))
     batch = [
         part.pin_memory() for part in (torch.zeros(4, 32, 32, 3, dtype=torch.uint8), torch.arange(4), torch.ones(4))

@@ -1,6 +1,7 @@
 import copy
 import math
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -49,7 +50,7 @@ def test_elal_is_near_logit_adjustment_and_finite_for_an_empty_class():
 @pytest.mark.parametrize("loss", ["elal", "cross-entropy"])
 def test_the_loop_learns_as_stock_timm_parts_do(project, loss):
     job = first_job(project, "folds", loss=loss, layer_decay=0.75, pool="mean", epochs=3, warmup=1 / 3, base_lr=0.02)
-    job = type(job)(**{name: getattr(job, name) for name in job.__dataclass_fields__} | {"labelled": job.train[:64]})
+    job = replace(job, labelled=job.train[:64])
     task, feed = job.task, PhotoFeed(job.task)
     start = create_network(task.model, len(task.classes), CPU)
     ours, _ = loop.train(feed, Batching(1, 16, 4), machine(), project.folder / "c.pt", project.folder / "m.jsonl")
@@ -85,9 +86,10 @@ def take_step(learner, weight=1.0):
     return learner.step(next(steps(8, 1, 0, Batching(1, 8, 2), 0, Position())), lambda: batch, 1e-3)
 
 
+@pytest.mark.parametrize("optimiser", ["adamw", "sgd"])
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-def test_one_bad_step_changes_nothing_and_the_next_one_learns(precision):
-    model = tiny_model(backbone="test_resnet", clip_gradient=1)
+def test_one_bad_step_changes_nothing_and_the_next_one_learns(precision, optimiser):
+    model = tiny_model(backbone="test_resnet", clip_gradient=1, optimiser=optimiser)
     network = create_network(model, 4, CPU)
     learner = Learner(network, model, torch.zeros(4), machine(precision=precision))
 
@@ -108,7 +110,8 @@ def test_a_loss_that_stays_nan_stops_the_run(project):
     assert "lower base_lr" in project.run("train", *member_settings(base_lr=1e30, epochs=4), expect=1)
 
 
-def test_a_step_never_reads_from_the_device():
+@pytest.mark.parametrize("head", ["linear", "pim"])
+def test_a_step_never_reads_from_the_device(head):
     called = Counter()
 
     class Watch(TorchDispatchMode):
@@ -116,7 +119,7 @@ def test_a_step_never_reads_from_the_device():
             called[function.overloadpacket.__name__] += 1
             return function(*args, **(kwargs or {}))
 
-    model = tiny_model(drop_path=0.2, clip_gradient=1, **PAPER_AUGMENTATION)
+    model = tiny_model(head=head, drop_path=0.2, clip_gradient=1, **PAPER_AUGMENTATION)
     learner = Learner(create_network(model, 4, CPU), model, torch.zeros(4), machine())
     with Watch():
         take_step(learner)

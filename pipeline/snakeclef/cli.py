@@ -75,6 +75,12 @@ def _score(options: argparse.Namespace) -> None:
     print(json.dumps(scores) if options.json else text)
 
 
+def _explain(options: argparse.Namespace) -> None:
+    from snakeclef.stages.explain import explain
+
+    explain(options.model, options.photos, options.out)
+
+
 def _clean(options: argparse.Namespace) -> None:
     from snakeclef.stages.clean import clean
     from snakeclef.workspace import Workspace
@@ -114,6 +120,12 @@ def _parser() -> argparse.ArgumentParser:
     )
     score.add_argument("--json", action="store_true", help="print the scores as JSON")
     score.set_defaults(action=_score)
+
+    explain = commands.add_parser("explain", help="draw where a trained model looks")
+    explain.add_argument("model", type=Path, metavar="MODEL", help="a model's folder in runs/models")
+    explain.add_argument("photos", type=Path, nargs="+", metavar="PHOTO")
+    explain.add_argument("--out", type=Path, required=True, metavar="FOLDER", help="where the sheets go")
+    explain.set_defaults(action=_explain)
 
     clean = commands.add_parser("clean", parents=[flags], help="delete caches and, if asked, models")
     clean.add_argument("--unused", action="store_true", help="also delete the models that no recipe's latest run uses")

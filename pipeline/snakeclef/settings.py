@@ -197,6 +197,10 @@ class Model(Settings):
         return ("map-1", "map-2", "map-3", "map-4", *["combiner"] * (self.pim.combiner != "none"))
 
     @property
+    def answering_head(self) -> str:
+        return self.pim.predict if self.head == "pim" else "linear"
+
+    @property
     def view_names(self) -> tuple[str, ...]:
         return VIEW_SETS[self.views] if isinstance(self.views, str) else tuple(dict.fromkeys(self.views))
 

@@ -70,7 +70,7 @@ class Job:
         folder = (
             self.workspace.models / f"{self.member}-{'all' if self.fold is None else f'fold{self.fold}'}-{key[:10]}"
         )
-        return Artifact(folder / "weights.manifest.json", key, (folder / "weights.safetensors",), costly=True)
+        return weights_artifact(folder, key)
 
     @property
     def folder(self) -> Path:
@@ -111,3 +111,7 @@ class Job:
             self.train,
             self.held_out,
         )
+
+
+def weights_artifact(folder: Path, key: str = "") -> Artifact:
+    return Artifact(folder / "weights.manifest.json", key, (folder / "weights.safetensors",), costly=True)

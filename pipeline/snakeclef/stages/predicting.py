@@ -83,7 +83,7 @@ def _pool(parts: list[Path], job: Job) -> None:
             logits = np.concatenate([block for _, block in read_scores(part, classes)])
             heads = logits.reshape(-1, len(model.view_names), len(model.head_names), len(classes)).mean(1)
             choices = head_choices(heads, model.head_names)
-            pooled.append(choices[model.pim.predict if model.head == "pim" else model.head])
+            pooled.append(choices[model.answering_head])
             guesses.append(pd.DataFrame({name: classes[choice.argmax(1)] for name, choice in choices.items()}))
             # Gathered into blocks large enough to read quickly.
             if number < len(parts) and (rows := sum(map(len, pooled))) >= block_rows(classes):

@@ -28,9 +28,7 @@ def submit(run: Run) -> bool:
     synthetic = " of SYNTHETIC data" * run.is_synthetic
     say(f"Submission: {csv} ({len(answers):,} rows{synthetic}), and its report {report.name}")
     if "accuracy" in (test := facts["test"]):
-        say(
-            f"Test labels, used for nothing else: top-1 accuracy {test['accuracy']:.4f}, macro F1 {test['macro_f1']:.4f}"
-        )
+        say(f"On the test labels: top-1 accuracy {test['accuracy']:.4f}, macro F1 {test['macro_f1']:.4f}")
     return True
 
 

@@ -77,6 +77,8 @@ def _finish(job: Job, weights: Weights, machine: Machine, facts: Mapping[str, An
             "settings": job.model.model_dump(mode="json"),
             "photos": len(job.train),
         }
+        names = job.labelled.groupby("class_id")["name"].first()
+        manifest["class_names"] = {class_id: names.get(class_id) or class_id for class_id in job.classes}
     job.checkpoint.unlink(missing_ok=True)
     last = "".join(
         f", {name.replace('_', ' ')} {value:.3f}"

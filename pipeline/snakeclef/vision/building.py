@@ -31,3 +31,14 @@ def restore(model: Model, weights: dict[str, Tensor], classes: int, device: torc
         predictor = trained_part(create_network(model, classes, device, load=False), model)
     predictor.load_state_dict(weights)
     return predictor
+
+
+def restore_whole(model: Model, weights: dict[str, Tensor], classes: int, device: torch.device) -> Network:
+    """From pixels to logits. A frozen member stores only what it trained, so its backbone is loaded again."""
+    network = create_network(model, classes, device, load=model.frozen)
+    if model.fits_head_only:
+        classifier = network.backbone.get_classifier()
+        classifier.load_state_dict({"weight": weights["weight"].view_as(classifier.weight), "bias": weights["bias"]})
+    else:
+        network.load_state_dict(weights, strict=not model.frozen)
+    return network

@@ -1,0 +1,179 @@
+"""The plug-in module on real backbones, and in the pipeline."""
+
+import json
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from PIL import Image
+
+from helpers import CPU, finish, member_settings, read_text_table, tiny_model
+from snakeclef.cli import main
+from snakeclef.errors import InputError
+from snakeclef.tables.synthetic import draw_snake
+from snakeclef.vision.building import create_network
+from snakeclef.vision.explain import look
+from snakeclef.vision.learner import Objective
+from snakeclef.vision.optimiser import create_optimiser
+
+FAMILIES = {
+    "resnet18": 72,
+    "efficientnet_b0": 80,
+    "convnext_atto": 72,
+    "swin_tiny_patch4_window7_224": 96,
+    "test_vit": 48,
+    "vit_small_patch14_reg4_dinov2": 56,
+}
+
+
+def assert_every_parameter_learns(model, compiled=False, checkpointing=False):
+    network = create_network(model, 5, CPU)
+    network.backbone.set_grad_checkpointing(checkpointing)
+    objective = Objective(network, torch.zeros(5))
+    objective = torch.compile(objective, backend="eager", fullgraph=True, dynamic=False) if compiled else objective
+    objective(torch.randn(3, 3, model.size, model.size), torch.eye(5)[:3], torch.ones(3)).backward()
+    trained = {name: parameter for name, parameter in network.named_parameters() if parameter.requires_grad}
+    assert [name for name, parameter in trained.items() if parameter.grad is None] == []
+    assert [name for name in trained if not name.startswith("backbone") and not trained[name].grad.any()] == []
+    assert len(trained) >= len(list(network.parameters())) - 3
+    stepped = [parameter for group in create_optimiser(network, model).param_groups for parameter in group["params"]]
+    assert len(stepped) == len(trained)
+    assert network(torch.randn(2, 3, model.size, model.size)).shape == (2, len(model.head_names), 5)
+
+
+@pytest.mark.parametrize(("backbone", "size"), FAMILIES.items())
+def test_each_family_trains_in_one_graph(backbone, size):
+    torch.compiler.reset()
+    model = tiny_model(backbone=backbone, size=size, head="pim", pim={"width": 16, "pooling_ratio": 0.25})
+    assert_every_parameter_learns(model, compiled=True)
+    assert_every_parameter_learns(model, checkpointing=True)
+
+
+@pytest.mark.parametrize(
+    "variant",
+    [
+        {"fpn": False},
+        {"selector": False},
+        {"combiner": "none"},
+        {"fpn": False, "selector": False, "combiner": "none"},
+        {"combiner": "sum"},
+        {"combiner": "mlp", "selected_loss": 1},
+        {"graph_layers": 3, "pooling_ratio": 1},
+        {"enlarge": "learned", "keep": [256, 9, 2, 1]},
+    ],
+)
+def test_the_papers_variants(variant):
+    assert_every_parameter_learns(tiny_model(backbone="test_resnet", size=64, head="pim", pim={"width": 16} | variant))
+
+
+def test_kept_counts_follow_the_maps_and_must_fit():
+    network = create_network(tiny_model(size=96, pool="mean", head="pim"), 5, CPU)
+    assert [selector.keep for selector in network.selectors] == [4, 8, 16, 8]
+    with pytest.raises(InputError, match=r"the maps have \[36, 36, 36, 36\] points"):
+        create_network(tiny_model(size=96, head="pim", pim={"keep": [256, 128, 64, 32]}), 5, CPU)
+
+
+def test_every_parameter_learns_under_two_processes_and_each_head_is_scored(project):
+    member = {"backbone": "test_efficientnet", "size": 64, "head": "pim", "mixup": 0.8, "weight_decay": 0}
+    extra = [*member_settings(**member), "members.tiny.pim.width=16", "hardware.card_batch=4"]
+    finish(project.start("-m", "snakeclef", "run", extra=[*extra, "hardware.processes=2"]))
+    start, end = create_network(tiny_model(**member, pim={"width": 16}), 6, CPU), project.weights()
+    learning = {name: parameter for name, parameter in start.named_parameters() if parameter.requires_grad}
+    assert [name for name, parameter in learning.items() if torch.equal(parameter, end[name])] == []
+    heads = ["map-1", "map-2", "map-3", "map-4", "combiner"]
+    scores = project.report()["models"][0]["heads_by_photo"]["held_out"]
+    assert list(scores) == [*heads, "top-1", "top-2", "top-3", "top-4", "top-5", "all"]
+
+    output = project.run("run", *extra, "members.tiny.pim.predict=combiner")
+    assert "train: nothing to do" in output
+    newest = max(project.files("logits.parquet"), key=lambda path: path.stat().st_mtime)
+    views = pd.read_parquet(newest.with_name("views")).query("head == 'combiner'").drop(columns=["view", "head"])
+    expected = views.set_index("file_path").astype(float).groupby(level=0, sort=False).mean()
+    np.testing.assert_allclose(pd.read_parquet(newest).set_index("file_path"), expected, atol=1e-6)
+
+
+def write_birds(folder, ids, class_ids):
+    rng, lists = np.random.default_rng(0), {"images": [], "image_class_labels": [], "train_test_split": []}
+    for number in range(72):
+        label, photo_id = number % 3, ids(number)
+        path = folder / "images" / f"{class_ids[label]:04d}" / f"{photo_id}.jpg"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draw_snake(3 * label, 64, rng).convert("L" if number == 5 else "RGB").save(path)
+        values = path.relative_to(folder / "images"), class_ids[label], number // 3 % 2
+        for lines, value in zip(lists.values(), values, strict=True):
+            lines.append(f"{photo_id} {value}\n")
+    lists["image_class_labels"].reverse()
+    lists["classes"] = [f"{class_id} Bird {class_id} (Adult male)\n" for class_id in range(max(class_ids) + 1)]
+    for name, lines in lists.items():
+        (folder / f"{name}.txt").write_text("".join(lines))
+
+
+@pytest.mark.parametrize(
+    ("recipe", "name", "ids", "class_ids"),
+    [
+        ("pim-cub", "CUB_200_2011", lambda number: number + 1, [1, 2, 3]),
+        ("pim-nabirds", "nabirds", lambda number: f"{number:08x}-21dc-4d0c-bfe1-4cae3c85c829", [295, 817, 1010]),
+    ],
+)
+def test_a_bird_recipe_runs_to_a_report(tmp_path, capsys, recipe, name, ids, class_ids):
+    write_birds(tmp_path / "data" / name, ids, class_ids)
+    small = "backbone=test_resnet", "pretrained=false", "size=48", "epochs=12", "base_lr=0.5", "pim.width=16"
+    command = ["run", "--data", str(tmp_path / "data"), "--recipe", recipe, "--out", str(tmp_path), "--set"]
+    command += [f"members.swin-l.{setting}" for setting in (*small, "pim.keep=[32,16,8,2]")]
+    assert main(command) == 0
+    report = json.loads((tmp_path / f"submissions/{recipe}.json").read_text())
+    submission = read_text_table(tmp_path / f"submissions/{recipe}.csv")
+    assert all((tmp_path / "data" / path).is_file() for path in submission["file_path"])
+    is_right = submission["file_path"].str.split("/").str[2].astype(int) == submission["label"].astype(int)
+    assert (report["data"]["train"]["photos"], len(submission)) == (36, 36)
+    assert report["test"]["accuracy"] == pytest.approx(is_right.mean())
+    assert report["test"]["accuracy"] == report["models"][0]["heads_by_photo"]["test"]["all"]["accuracy"] > 0.6
+    assert "top-1 accuracy" in capsys.readouterr().out
+
+    labels = tmp_path / "data" / name / "image_class_labels.txt"
+    labels.write_text(labels.read_text().split("\n", 1)[1])
+    assert main(command) == 2
+    assert "has no line for the id" in capsys.readouterr().err
+    shutil.rmtree(tmp_path / "data" / name / "images")
+    assert main(command) == 2
+
+
+def test_grad_cam_finds_what_the_head_reads():
+    network = create_network(tiny_model(backbone="test_resnet", size=256), 2, CPU).eval()
+    pixels = np.full((256, 256, 3), 128, np.uint8)
+    plain = network.backbone.forward_features(network.normalise(torch.tensor(pixels)[None])).mean((2, 3))
+    pixels[:64, 192:] = np.random.default_rng(0).choice([0, 255], (64, 64, 3))
+    marked = network.backbone.forward_features(network.normalise(torch.tensor(pixels)[None])).mean((2, 3))
+    network.backbone.fc.weight.data = torch.cat([plain - marked, marked - plain]).detach()
+    seen = look(network, pixels, lambda heads: heads[0])
+    row, column = np.unravel_index(seen.heat.argmax(), seen.heat.shape)
+    assert (seen.label, row < 96, column >= 160) == (1, True, True)
+
+
+@pytest.mark.parametrize(("backbone", "size"), FAMILIES.items())
+@pytest.mark.parametrize("head", ["linear", "pim"])
+def test_any_backbone_and_head_can_be_explained(backbone, size, head):
+    network = create_network(tiny_model(backbone=backbone, size=size, head=head), 5, CPU)
+    seen = look(
+        network, np.asarray(draw_snake(0, size, np.random.default_rng(0)))[:size, :size], lambda heads: heads[0]
+    )
+    assert (seen.heat.shape, seen.heat.max()) == ((size, size), 1)
+    assert [mask.sum() for mask in seen.kept] == [selector.keep for selector in getattr(network, "selectors", [])]
+
+
+@pytest.mark.parametrize(
+    ("member", "tiles"), [({"head": "pim"}, 6), ({"frozen": True}, 2), ({"frozen": True, "tuned_blocks": 1}, 2)]
+)
+def test_explain_draws_a_sheet_with_the_pipelines_answer(project, member, tiles):
+    torch.save(create_network(tiny_model(), 6, CPU).backbone.state_dict(), project.folder / "start.pth")
+    project.run("run", *member_settings(**member, views="centre", weights=str(project.folder / "start.pth")))
+    folder, photo = project.files("weights.safetensors")[0].parent, project.photo("test", 0)
+    assert main(["explain", str(folder), str(photo), "--out", str(project.folder / "sheets")]) == 0
+    logits = pd.read_parquet(project.files("logits.parquet")[0]).set_index("file_path").loc[photo.name]
+    name = project.table("train").groupby("class_id")["binomial_name"].first()[logits.idxmax()]
+    assert f"{name} ({np.exp(logits.max()) / np.exp(logits).sum():.0%}" in project.capsys.readouterr().out
+    (sheet,) = (project.folder / "sheets").iterdir()
+    assert round(Image.open(sheet).width / 296) == tiles
+    assert main(["explain", str(project.data), str(photo), "--out", str(project.folder)]) == 2
