@@ -16,7 +16,9 @@ if ! "$python" "$here/pipeline/has_requirements.py" 2>/dev/null; then
   if ! "$here/.venv/bin/python" "$here/pipeline/has_requirements.py" 2>/dev/null; then
     "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11) and "snakeclef needs Python 3.11 or later.")'
     echo "Installing the requirements into $here/.venv"
-    "$python" -m venv "$here/.venv"
+    # A torch that is already there may be built for this machine's CUDA, so .venv borrows it.
+    borrow=$("$python" -c 'import importlib.util as u; print("--system-site-packages" * bool(u.find_spec("torchvision")))')
+    "$python" -m venv $borrow "$here/.venv"
     "$here/.venv/bin/python" -m pip install --quiet --editable "$here"
   fi
   python=$here/.venv/bin/python

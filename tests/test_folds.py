@@ -35,7 +35,7 @@ def test_ties_chain_through_observation_site_and_bytes_but_not_through_unknowns(
             "file_path": list("abcdef"),
             "observation_id": list("112345"),
             "site": ["x", "y", "y", "unknown", "unknown", "z"],
-            "digest": ["p", "", "q", "", "r", "r"],
+            "original": ["p", "", "q", "", "r", "r"],
         }
     )
     assert pd.factorize(link_groups(train, "site"))[0].tolist() == [0, 0, 0, 1, 2, 2]

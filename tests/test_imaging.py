@@ -22,6 +22,7 @@ def saved(photo, kind, **options):
         (Image.new("RGB", (8, 8), (0, 0, 255)).convert("P"), "PNG", (0, 0, 255)),
         (Image.fromarray(np.full((8, 8), 100 * 257, np.uint16)), "PNG", (100, 100, 100)),
         (Image.new("RGB", (8, 8), (10, 200, 30)), "WEBP", (10, 200, 30)),
+        (Image.new("RGB", (64, 64), (10, 200, 30)), "HEIF", (10, 200, 30)),
     ],
 )
 def test_every_kind_of_photo_becomes_rgb(photo, kind, colour):
@@ -49,3 +50,15 @@ def test_the_check_tells_faults_apart(tmp_path, monkeypatch):
     assert [bool(check.digest) for check in found.values()] == [True, True, False, False, False]
     monkeypatch.setattr(imaging, "MAX_PIXELS", 1000)
     assert "over the limit" in imaging.check(tmp_path / "whole.").problem
+
+
+def test_the_pixel_limit_is_above_a_phones_and_is_applied_before_decoding(tmp_path, monkeypatch):
+    def claiming(width, height):
+        content = saved(Image.new("L", (8, 8)), "JPEG")
+        at = content.index(b"\xff\xc0") + 5
+        return content[:at] + height.to_bytes(2) + width.to_bytes(2) + content[at + 4 :]
+
+    assert imaging.open_photo(claiming(16320, 12240)).size == (16320, 12240)
+    monkeypatch.setattr("PIL.ImageFile.ImageFile.load", lambda _: pytest.fail("decoded"))
+    (tmp_path / "huge.jpg").write_bytes(claiming(60000, 60000))
+    assert "over the limit of 250 megapixels" in imaging.check(tmp_path / "huge.jpg").problem

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from snakeclef.console import is_first_rank
 from snakeclef.errors import RunError, Stopped
+from snakeclef.stopping import interrupting_on_sigterm
 
 STAGES = {
     "prepare": "find the data, check every photo and print an audit",
@@ -31,7 +32,8 @@ SYSTEM_FAILURES = {
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     try:
-        return int(options.action(options) or 0)
+        with interrupting_on_sigterm():
+            return int(options.action(options) or 0)
     except KeyboardInterrupt:
         failure: RunError = Stopped()
     except RunError as error:
@@ -90,7 +92,7 @@ def _clean(options: argparse.Namespace) -> None:
 
 def _parser() -> argparse.ArgumentParser:
     flags = argparse.ArgumentParser(add_help=False)
-    flags.add_argument("--data", type=Path, metavar="DIR", help="the download (default: data/)")
+    flags.add_argument("--data", type=Path, metavar="DIR", help="the download, or your own photos (default: data/)")
     flags.add_argument(
         "--recipe", metavar="NAME|FILE", help="a built-in recipe or a TOML file (default: by data and GPU)"
     )
@@ -115,9 +117,7 @@ def _parser() -> argparse.ArgumentParser:
 
     score = commands.add_parser("score", help="score a submission against answers")
     score.add_argument("submission", type=Path)
-    score.add_argument(
-        "--answers", type=Path, required=True, metavar="FILE", help="a CSV of ObservationId and class_id"
-    )
+    score.add_argument("--answers", type=Path, required=True, metavar="FILE", help="a CSV of ids and labels")
     score.add_argument("--json", action="store_true", help="print the scores as JSON")
     score.set_defaults(action=_score)
 

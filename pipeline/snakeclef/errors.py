@@ -20,6 +20,13 @@ class Stopped(RunError):
         super().__init__("Stopped, and progress is saved. Run the same command to go on.")
 
 
+class CardIsFull(RunError):
+    def __init__(self) -> None:
+        super().__init__(
+            "A card ran out of memory. The same command goes on from the checkpoint, with a smaller batch a card."
+        )
+
+
 class Reported(RunError):
     """A rank that we started has ended the run. Unless a signal killed it, it has said why."""
 

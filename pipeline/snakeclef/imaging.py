@@ -6,12 +6,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import pillow_heif
 from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
 
 MAX_PIXELS = 250_000_000
 # No format that runs a helper program (EPS) is opened.
-FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF")
+FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "HEIF", "AVIF", "BMP", "GIF")
+THUMBNAIL_SIDE = 12
 
+pillow_heif.register_heif_opener()
 Image.MAX_IMAGE_PIXELS = None  # `open_photo` applies MAX_PIXELS, with a clearer message
 ImageFile.LOAD_TRUNCATED_IMAGES = True
 
@@ -20,6 +23,7 @@ class Check(NamedTuple):
     digest: str = ""  # of the file's bytes; empty when the photo cannot be used
     short_side: int = 0
     problem: str = ""
+    thumbnail: bytes = b""  # grey, for finding copies
 
 
 def open_photo(content: bytes) -> Image.Image:
@@ -47,11 +51,20 @@ def resize_short_side(photo: Image.Image, side: int) -> Image.Image:
     return photo.resize((photo.width * side // short, photo.height * side // short), Image.Resampling.BICUBIC)
 
 
+def looks_like_a_photo(path: Path) -> bool:
+    """By its first bytes."""
+    try:
+        Image.open(path, formats=FORMATS).close()
+    except (OSError, ValueError):
+        return False
+    return True
+
+
 def check(path: Path) -> Check:
     try:
         content = path.read_bytes()
         header = open_photo(content)
-        decode(content, least_side=64)
+        grey = decode(content, least_side=96).convert("L")
     except FileNotFoundError:
         return Check(problem="missing")
     except UnidentifiedImageError:
@@ -60,4 +73,5 @@ def check(path: Path) -> Check:
         return Check(problem=f"unreadable: {error}")
     last_scan_is_open = header.format == "JPEG" and content.rfind(b"\xff\xd9") < content.rfind(b"\xff\xda")
     problem = "truncated: used as far as it goes" if last_scan_is_open else ""
-    return Check(hashlib.sha256(content).hexdigest()[:16], min(header.size), problem)
+    thumbnail = grey.resize((THUMBNAIL_SIDE, THUMBNAIL_SIDE), Image.Resampling.BILINEAR).tobytes()
+    return Check(hashlib.sha256(content).hexdigest()[:16], min(header.size), problem, thumbnail)

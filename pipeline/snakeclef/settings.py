@@ -27,6 +27,12 @@ class Data(Settings):
     """The share of the train photos, and of the test photos, that may be missing or unreadable."""
     photo_size: Literal["small", "medium", "large"] = "large"
     """Which of SnakeCLEF's sizes to read; the nearest that is there."""
+    photo_column: str | None = None
+    """The column of your own tables that names the photo, if it has no usual name."""
+    label_column: str | None = None
+    """The column that holds the label, if it has no usual name."""
+    observation_column: str | None = None
+    """The column that ties photos of one individual together, if it has no usual name."""
     synthetic: bool = False
     """Generate the data, unless `--data` names some."""
 
@@ -235,7 +241,7 @@ class Priors(Settings):
     kind: Literal["smoothed", "masks"] = "smoothed"
     """`masks` are the paper's: a class never seen with a photo's value is ruled out."""
     fields: tuple[str, ...] | None = None
-    """The metadata columns to use. Unset: `code` and `endemic`, where the data has them."""
+    """The metadata columns to use. Unset: `code` and `endemic`; in your own tables, a `code` of countries."""
     iso_mapping: bool = True
     """Count the organisers' ISO mapping as evidence for `code`."""
     smoothing: float = Field(default=0.02, gt=0)

@@ -3,8 +3,8 @@
 import signal
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -18,17 +18,22 @@ class Stop:
     def is_due(self) -> bool:
         return self.signalled or time.time() > self.deadline
 
-    @contextmanager
-    def listening(self) -> Iterator[None]:
+    def listening(self) -> AbstractContextManager[None]:
         """Inside this block a signal only sets a flag, which the work must poll."""
+        return _handling(SIGNALS, lambda *_: setattr(self, "signalled", True))
 
-        def note(*_: object) -> None:
-            self.signalled = True
 
-        may_listen = threading.current_thread() is threading.main_thread()
-        before = {number: signal.signal(number, note) for number in SIGNALS if may_listen}
-        try:
-            yield
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, handler)
+def interrupting_on_sigterm() -> AbstractContextManager[None]:
+    """Where there is nothing to save, SIGTERM unwinds as Ctrl-C does."""
+    return _handling([signal.SIGTERM], signal.default_int_handler)
+
+
+@contextmanager
+def _handling(numbers: Sequence[int], handler: Callable[..., object]) -> Iterator[None]:
+    may_listen = threading.current_thread() is threading.main_thread()
+    before = {number: signal.signal(number, handler) for number in numbers if may_listen}
+    try:
+        yield
+    finally:
+        for number, earlier in before.items():
+            signal.signal(number, earlier)

@@ -22,7 +22,9 @@ def folds(run: Run) -> bool:
     with run.split.making():
         labels = run.dataset.classes.get_indexer(pd.Index(train["class_id"]))
         groups = link_groups(train, run.group_by)
-        assigned = assign_folds(labels, groups, train["usable"].to_numpy(), settings.count, settings.seed)
+        assigned = assign_folds(
+            labels, groups, train["usable"].to_numpy(), settings.count, settings.seed, train["in_val"].to_numpy()
+        )
         write_folds(path, train, assigned)
     always = assigned == ALWAYS_TRAINS
     sizes = ", ".join(f"{size:,}" for size in np.bincount(assigned[~always], minlength=settings.count))

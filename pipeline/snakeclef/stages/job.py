@@ -80,6 +80,11 @@ class Job:
     def checkpoint(self) -> Path:
         return self.folder / "checkpoint.pt"
 
+    @property
+    def too_large(self) -> Path:
+        """An empty file for each batching that ran out of memory, named for it and for the hardware."""
+        return self.folder / "out-of-memory"
+
     @cached_property
     def _photos_and_views(self) -> str:
         photos = table_digest(self.to_predict[["file_path", "digest"]])

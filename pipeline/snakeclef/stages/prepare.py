@@ -5,7 +5,7 @@ import time
 
 from snakeclef.console import say
 from snakeclef.stages.run import Run
-from snakeclef.tables.audit import audit, describe, refuse_too_many_bad_photos, write_problems
+from snakeclef.tables.audit import audit, describe, list_problems, refuse_too_many_bad_photos, write_problems
 from snakeclef.tables.synthetic import write_download
 from snakeclef.workspace import write_json
 
@@ -17,19 +17,20 @@ def prepare(run: Run) -> bool:
         shutil.rmtree(draft, ignore_errors=True)
         write_download(draft)
         draft.rename(run.data)
-    report, problems = run.audit.files
+    report, listing = run.audit.files
     is_new = not run.is_done("prepare", run.audit)
     if is_new:
         reading = time.monotonic() - began
         with run.audit.making() as manifest:
-            facts = audit(run.dataset) | {"synthetic": run.is_synthetic}
+            problems = list_problems(run.dataset)
+            facts = audit(run.dataset, problems) | {"synthetic": run.is_synthetic}
             write_json(report, facts)
-            write_problems(run.dataset, problems)
+            write_problems(problems, listing)
             manifest["seconds"] = reading
         say(f"Recipe: {run.name}")
         if run.is_synthetic:
             say("The data are SYNTHETIC drawings, made here. For real photos, fill data/ or pass --data.")
-        say(describe(facts, run.dataset, problems))
-    refuse_too_many_bad_photos(run.dataset, run.recipe.data.max_bad_photos, problems)
+        say(describe(facts, run.dataset, problems, listing))
+    refuse_too_many_bad_photos(run.dataset, run.recipe.data.max_bad_photos, listing)
     run.check_settings()
     return is_new

@@ -1,10 +1,12 @@
 """What the two costly stages share: starting torchrun, and saying when the code has moved on."""
 
 import os
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from snakeclef.artifacts import Artifact
 from snakeclef.console import say, some, under_torchrun
+from snakeclef.errors import Reported
 from snakeclef.stages.host import visible_gpus
 from snakeclef.stages.opening import STARTED
 from snakeclef.stages.run import Run
@@ -22,8 +24,18 @@ def hand_over_to_torchrun(run: Run, stage: str) -> bool:
 
     if limit := run.recipe.hardware.limit_minutes:
         os.environ[STARTED] = str(run.stop.deadline - 60 * limit)
-    launch(processes, [stage, *run.flags, *[f"--redo={stage}"] * (stage in run.redo), "--lock-is-held"])
-    return True
+    while True:
+        failed_before = _out_of_memory(run)
+        try:
+            launch(processes, [stage, *run.flags, *[f"--redo={stage}"] * (stage in run.redo), "--lock-is-held"])
+            return True
+        except Reported:
+            if not _out_of_memory(run) - failed_before:
+                raise
+
+
+def _out_of_memory(run: Run) -> set[Path]:
+    return {mark for job in run.jobs for mark in job.too_large.glob("*")}
 
 
 def machine_for(run: Run) -> "Machine":

@@ -21,8 +21,6 @@ from snakeclef.tables.folds import read_folds
 from snakeclef.tables.layouts import read_dataset
 from snakeclef.workspace import Workspace
 
-DEFAULT_FIELDS = ("code", "endemic")
-
 
 @dataclass
 class Run:
@@ -53,7 +51,7 @@ class Run:
 
     @cached_property
     def dataset(self) -> Dataset:
-        dataset = read_dataset(self.data, self.recipe.data.photo_size, needs_photos=bool(self.recipe.models))
+        dataset = read_dataset(self.data, self.recipe.data, needs_photos=bool(self.recipe.models))
         if not self.recipe.models:
             return without_checks(dataset)
         may_check = not self.read_only
@@ -83,7 +81,7 @@ class Run:
     def prior_fields(self) -> list[str]:
         named = self.recipe.priors.fields
         if named is None:
-            return [name for name in DEFAULT_FIELDS if name in self.dataset.photos]
+            return list(self.dataset.default_fields)
         return list(dict.fromkeys(self.dataset.column(name, "priors.fields") for name in named))
 
     @cached_property
@@ -102,7 +100,7 @@ class Run:
         """The folds that we make. `folds.file` takes their place."""
         settings = self.recipe.folds
         name = f"{self.data_name}-{settings.count}fold-by-{_file_name(self.group_by)}-seed{settings.seed}"
-        columns = list(dict.fromkeys(["file_path", "observation_id", "class_id", "digest", self.group_by]))
+        columns = list(dict.fromkeys(["file_path", "observation_id", "class_id", "original", "in_val", self.group_by]))
         key = fingerprint(table_digest(self.dataset.train[columns]), settings.count, settings.seed)
         return Artifact(self.workspace.folds / f"{name}.manifest.json", key, (self.workspace.folds / f"{name}.csv",))
 
@@ -150,8 +148,14 @@ class Run:
         key = fingerprint(
             self.ensemble.key, self.ensemble.digest(), self.recipe.model_dump(exclude={"hardware"}), states
         )
-        files = tuple(self.workspace.submissions / f"{self.name}.{kind}" for kind in ("csv", "json"))
+        form = self.dataset.submission
+        key = fingerprint(key, form.header, form.ids.tolist(), form.observation_ids.tolist())
+        files = self.submission_csv.with_suffix(".json"), *[self.submission_csv] * bool(len(form.ids))
         return Artifact(self.folder / "submission.manifest.json", key, files)
+
+    @property
+    def submission_csv(self) -> Path:
+        return self.workspace.submissions / f"{self.name}.csv"
 
     def check_settings(self) -> None:
         """A fault that only a late stage would meet is raised now, before the training is paid for."""

@@ -42,7 +42,7 @@ def _states(run: Run) -> Iterator[tuple[str, str, str]]:
         yield from [(stage, job.name, _job_state(job, stage)) for job in run.jobs] or [(stage, "", DONE)]
     yield "priors", "", run.priors.state()
     yield "ensemble", "", run.ensemble.state()
-    yield "submit", str(run.submission.files[0]), run.submission.state()
+    yield "submit", str(run.submission.files[-1]), run.submission.state()
 
 
 def _job_state(job: Job, stage: str) -> str:

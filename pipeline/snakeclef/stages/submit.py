@@ -18,18 +18,33 @@ from snakeclef.workspace import write_json
 def submit(run: Run) -> bool:
     if run.is_done("submit", run.submission):
         return False
-    classes = run.dataset.classes
-    csv, report = run.submission.files
+    report, csv = run.submission.files[0], run.submission_csv
     with run.submission.making():
-        blocks = read_scores(run.ensemble.files[0], classes, ("observation_id",))
-        answers = pd.concat(pd.Series(classes[values.argmax(1)], keys["observation_id"]) for keys, values in blocks)
-        write_submission(csv, run.dataset, answers)
+        answers, cells = _answers(run)
+        if len(answers):
+            write_submission(csv, run.dataset, cells)
+        else:
+            csv.unlink(missing_ok=True)  # an earlier data set's, which this report does not describe
         write_json(report, facts := _report(run, answers))
-    synthetic = " of SYNTHETIC data" * run.is_synthetic
-    say(f"Submission: {csv} ({len(answers):,} rows{synthetic}), and its report {report.name}")
+    if len(answers):
+        synthetic = " of SYNTHETIC data" * run.is_synthetic
+        say(f"Submission: {csv} ({len(run.dataset.submission.ids):,} rows{synthetic}), and its report {report.name}")
+    else:
+        say(f"There are no test photos, so no submission. Report: {report}. Models: {run.workspace.models}")
     if "accuracy" in (test := facts["test"]):
         say(f"On the test labels: top-1 accuracy {test['accuracy']:.4f}, macro F1 {test['macro_f1']:.4f}")
     return True
+
+
+def _answers(run: Run) -> tuple[pd.Series, pd.DataFrame]:
+    """By test observation: its class, and its cells in the submission, which may ask for every probability."""
+    classes, header = run.dataset.classes, run.dataset.submission.header
+    labels, probabilities = [pd.Series(dtype=str)], []
+    for keys, values in read_scores(run.ensemble.files[0], classes, ("observation_id",)):
+        labels.append(pd.Series(classes[values.argmax(1)], keys["observation_id"]))
+        probabilities += [pd.DataFrame(values, keys["observation_id"], classes)] * (len(header) > 2)
+    answers = pd.concat(labels)
+    return answers, pd.concat(probabilities) if probabilities else answers.to_frame(header[1])
 
 
 def _report(run: Run, answers: pd.Series) -> dict[str, Any]:

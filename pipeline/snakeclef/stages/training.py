@@ -1,12 +1,13 @@
 """The train stage's work, apart so that torch is imported only when there is some."""
 
+import shutil
 import time
 from collections.abc import Mapping
 from typing import Any
 
-from snakeclef.artifacts import source_digest
+from snakeclef.artifacts import fingerprint, source_digest
 from snakeclef.console import duration, say
-from snakeclef.errors import Stopped
+from snakeclef.errors import CardIsFull, RunError, Stopped
 from snakeclef.stages.cost import say_cost
 from snakeclef.stages.job import Job
 from snakeclef.stages.ranks import machine_for
@@ -20,6 +21,7 @@ from snakeclef.vision.machine import Machine
 from snakeclef.vision.photos import Pack
 from snakeclef.vision.trial import Trial, free_memory, try_member
 from snakeclef.vision.weights import Weights, save_weights
+from snakeclef.workspace import write_text
 
 
 def train_jobs(run: Run, jobs: list[Job]) -> None:
@@ -60,9 +62,27 @@ def _tune(run: Run, job: Job, trial: Trial, machine: Machine, reserved: float, s
         say("The disk has no room for shrunk photos, so they are read in place.")
         pack = None
     compiled = machine.compiles(trial.training * len(job.train) * job.model.epochs)
-    batching = trial.batchings[0]
     feed = CachedFeed(job.task) if job.model.frozen else PhotoFeed(job.task, pack)
-    network, progress = loop.train(feed, batching, machine, job.checkpoint, job.folder / "metrics.jsonl", compiled)
+    marks = {way: job.too_large / fingerprint(machine.describe(), way) for way in trial.batchings}
+    untried = [way for way, mark in marks.items() if not mark.exists()]
+    world.barrier()
+    for batching in untried:
+        try:
+            network, progress = loop.train(
+                feed, batching, machine, job.checkpoint, job.folder / "metrics.jsonl", compiled
+            )
+            break
+        except CardIsFull:
+            write_text(marks[batching], "")
+            if world.size > 1:
+                raise  # The other ranks are waiting inside the step, so all must start again.
+        say(f"{job.name}: out of memory with {batching.card_batch} photos a card. Going on with fewer, same total.")
+        free_memory(machine)
+    else:
+        shutil.rmtree(job.too_large, ignore_errors=True)
+        raise RunError(
+            f"{job.name} does not fit in the card's memory. Free the card, or choose a smaller size or backbone."
+        )
     if not world.rank:
         facts = {"seconds": spent + progress.seconds, "source": progress.source, "last": progress.metrics[-1]}
         _finish(job, network.state_dict(), machine, facts | {"total_batch": batching.total})
@@ -80,6 +100,7 @@ def _finish(job: Job, weights: Weights, machine: Machine, facts: Mapping[str, An
         names = job.labelled.groupby("class_id")["name"].first()
         manifest["class_names"] = {class_id: names.get(class_id) or class_id for class_id in job.classes}
     job.checkpoint.unlink(missing_ok=True)
+    shutil.rmtree(job.too_large, ignore_errors=True)
     last = "".join(
         f", {name.replace('_', ' ')} {value:.3f}"
         for name, value in facts.get("last", {}).items()

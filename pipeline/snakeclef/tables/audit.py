@@ -9,13 +9,15 @@ from snakeclef.console import some
 from snakeclef.errors import InputError
 from snakeclef.tables.countries import is_known_code
 from snakeclef.tables.dataset import Dataset
-from snakeclef.tables.reading import UNKNOWN
+from snakeclef.tables.reading import UNKNOWN, as_spreadsheet_text
 from snakeclef.workspace import atomic
 
 TAIL_PHOTOS = 10
+LISTED = 10
+CONFLICT, SHARED = "copy with different labels", "copy shared by train and test"
 
 
-def audit(dataset: Dataset) -> dict[str, Any]:
+def audit(dataset: Dataset, problems: pd.DataFrame) -> dict[str, Any]:
     train, test = dataset.train, dataset.test
     sizes = train["usable"].groupby(train["class_id"]).sum()
     facts: dict[str, Any] = {
@@ -33,7 +35,13 @@ def audit(dataset: Dataset) -> dict[str, Any]:
             "observations_without_photos": int((~photos["usable"].groupby(photos["observation_id"]).any()).sum()),
             "problems": photos.loc[photos["problem"] != "", "problem"].str.split(":").str[0].value_counts().to_dict(),
         }
-    if "code" in dataset.photos:
+    originals = dataset.photos.drop_duplicates("file_path")["original"][lambda original: original != ""]
+    facts["copies"] = {
+        "photos": int(originals.duplicated(keep=False).sum()),
+        "with_different_labels": int(problems["problem"].str.startswith(CONFLICT).sum()),
+        "shared_by_train_and_test": int(problems["problem"].str.startswith(SHARED).sum()),
+    }
+    if "code" in dataset.default_fields:
         seen, asked = set(train["code"].unique()) - {UNKNOWN}, set(test["code"].unique()) - {UNKNOWN}
         facts["codes"] = {
             "in_train": len(seen),
@@ -44,7 +52,7 @@ def audit(dataset: Dataset) -> dict[str, Any]:
     return facts
 
 
-def describe(facts: dict[str, Any], dataset: Dataset, problems: Path) -> str:
+def describe(facts: dict[str, Any], dataset: Dataset, problems: pd.DataFrame, listing: Path) -> str:
     sizes = facts["class_size"]
     lines = [f"Audit of {dataset.folder} ({facts['layout']})"]
     for split in ("train", "test"):
@@ -52,7 +60,7 @@ def describe(facts: dict[str, Any], dataset: Dataset, problems: Path) -> str:
         faults = ", ".join(f"{count:,} {kind}" for kind, count in counts["problems"].items())
         lines.append(
             f"{split}: {counts['photos']:,} photos of {counts['observations']:,} observations; "
-            + (faults or "none missing or unreadable")
+            + (faults or "none missing or unreadable" * bool(counts["photos"]) or "so there will be no submission")
         )
     lines.append(
         f"classes: {facts['classes']:,}, with {sizes['least']:,} to {sizes['most']:,} photos "
@@ -67,17 +75,36 @@ def describe(facts: dict[str, Any], dataset: Dataset, problems: Path) -> str:
         )
     if blind := facts["test"]["observations_without_photos"]:
         lines.append(f"{blind:,} test observations have no usable photo, and are answered from their metadata")
-    faulty = dataset.photos[dataset.photos["problem"] != ""]
-    if len(faulty):
-        lines += [f"  {row.file_path}: {row.problem}" for row in faulty[:10].itertuples()]
-        lines.append(f"the whole list is in {problems}")
+    if (copies := facts["copies"])["photos"]:
+        lines.append(
+            f"copies: {copies['photos']:,} photos have one, and stay in its fold; {copies['with_different_labels']:,} "
+            f"differ in label; {copies['shared_by_train_and_test']:,} are shared by train and test"
+        )
+    if len(problems):
+        lines += [f"  {row.file_path}: {row.problem}" for row in problems[:LISTED].itertuples()]
+        lines.append(f"the whole list is in {listing}")
     return "\n  ".join(lines + facts["notes"])
 
 
-def write_problems(dataset: Dataset, path: Path) -> None:
-    faulty = dataset.photos.loc[dataset.photos["problem"] != "", ["split", "file_path", "problem"]]
+def list_problems(dataset: Dataset) -> pd.DataFrame:
+    """split, file_path, problem: each faulty photo, then the copies that can mislead a model or a score."""
+    photos = dataset.photos
+    copies = photos[(photos["original"] != "") & photos["original"].duplicated(keep=False)].sort_values(
+        "original", kind="stable"
+    )
+    labels = copies["class_id"].replace("", None).groupby(copies["original"]).transform("nunique")
+    splits = copies.groupby("original")["split"].transform("nunique")
+    problems = [
+        photos[photos["problem"] != ""],
+        copies[labels > 1].assign(problem=lambda rows: f"{CONFLICT}: set " + rows["original"].str[:8]),
+        copies[splits > 1].assign(problem=lambda rows: f"{SHARED}: set " + rows["original"].str[:8]),
+    ]
+    return pd.concat(problems)[["split", "file_path", "problem"]]
+
+
+def write_problems(problems: pd.DataFrame, path: Path) -> None:
     with atomic(path) as draft:
-        faulty.apply(_as_spreadsheet_text).to_csv(draft, index=False)
+        problems.apply(as_spreadsheet_text).to_csv(draft, index=False)
 
 
 def refuse_too_many_bad_photos(dataset: Dataset, limit: float, problems: Path) -> None:
@@ -90,7 +117,3 @@ def refuse_too_many_bad_photos(dataset: Dataset, limit: float, problems: Path) -
                 f"and the limit is {limit:.1%}. They are listed in {problems}. Finish the download, or go on without "
                 f"them: --set data.max_bad_photos={min(1, bad / len(photos) + 0.01):.2f}"
             )
-
-
-def _as_spreadsheet_text(column: pd.Series) -> pd.Series:
-    return column.str.replace(r"^([=+\-@])", r"'\1", regex=True)

@@ -2,10 +2,11 @@
 
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 from snakeclef.errors import InputError
-from snakeclef.tables.dataset import Dataset
+from snakeclef.tables.dataset import Dataset, by_photo
 from snakeclef.tables.finding import Survey
 from snakeclef.tables.reading import as_paths, read_text, refuse_rows
 
@@ -23,12 +24,12 @@ def read_birds(survey: Survey, folder: Path) -> Dataset:
         raise InputError(f"{folder / 'train_test_split.txt'} marks no photo with 1, for training. Fetch it again.")
 
     location = (f"{(folder / 'images').relative_to(survey.folder)}/" + as_paths(paths["value"])).to_numpy()
-    photos = pd.DataFrame({"file_path": location, "location": location, "observation_id": location})
-    photos = photos.assign(split="test", class_id="", name="", answer=labels.to_numpy())
-    photos.loc[is_train, ["split", "answer"]] = "train", ""
-    photos.loc[is_train, "class_id"] = labels.to_numpy()[is_train]
-    photos.loc[is_train, "name"] = names.to_numpy()[is_train]
-    return Dataset(survey.folder, "CUB-200-2011 or NABirds", photos, ("file_path", "label"))
+    rows = pd.DataFrame(
+        {"location": location, "observation_id": location, "split": np.where(is_train, "train", "test")}
+    )
+    return by_photo(
+        survey.folder, "CUB-200-2011 or NABirds", rows.assign(label=labels.tolist(), name=names.tolist()), []
+    )
 
 
 def _read_list(path: Path) -> pd.DataFrame:
@@ -47,4 +48,4 @@ def _look_up(path: Path, ids: pd.Series) -> pd.Series:
     rows = pd.Index(table["id"]).get_indexer(pd.Index(ids))
     if (rows < 0).any():
         raise InputError(f"{path} has no line for the id {ids[rows < 0].iloc[0]}. Fetch the file again.")
-    return table["value"].iloc[rows]
+    return table["value"].take(rows)

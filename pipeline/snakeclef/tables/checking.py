@@ -10,13 +10,15 @@ import numpy as np
 import pandas as pd
 
 from snakeclef import imaging
-from snakeclef.artifacts import file_digest
+from snakeclef.artifacts import file_digest, fingerprint
 from snakeclef.console import progress
+from snakeclef.tables import copies
 from snakeclef.tables.dataset import Dataset
-from snakeclef.workspace import atomic
+from snakeclef.tables.scores import write_table
 
 CHUNK = 2048
 SAVE_SECONDS = 60
+FOUND = ["digest", "original", "short_side", "problem"]
 
 
 class Unchecked(Exception):
@@ -24,25 +26,30 @@ class Unchecked(Exception):
 
 
 def with_checks(dataset: Dataset, memo_folder: Path, may_check: bool = True, again: bool = False) -> Dataset:
-    """Add the columns digest, short_side, problem and usable."""
-    memo = memo_folder / f"checks-{file_digest(Path(imaging.__file__))}.parquet"
+    """Add the columns digest, original, short_side, problem and usable."""
+    source = fingerprint([file_digest(Path(str(module.__file__))) for module in (imaging, copies)])
+    memo = memo_folder / f"checks-{source}.parquet"
     place, locations = pd.factorize(dataset.photos["location"])
     files = pd.DataFrame({"location": locations, "stamp": _stamps(dataset.folder, locations.tolist())})
-    known = pd.read_parquet(memo) if memo.exists() and not again else _checked(files[:0], [])
-    if not known[["location", "stamp"]].equals(files):
+    is_remembered = memo.exists() and not again
+    known = pd.read_parquet(memo, columns=[*files, *FOUND]) if is_remembered else None
+    if known is None or not known[list(files)].equals(files) or known["original"].isna().any():
         if not may_check:
             raise Unchecked
-        known = files.merge(known, on=["location", "stamp"])
+        known = files.merge(pd.read_parquet(memo) if is_remembered else _checked(files[:0], []), on=list(files))
         unknown = files[pd.Index(known["location"]).get_indexer(pd.Index(files["location"])) < 0]
-        known = files.merge(_check_all(dataset.folder, unknown, known, memo), on=["location", "stamp"])
-        _save(known, memo)
-    found = known[list(imaging.Check._fields)].iloc[place].set_axis(dataset.photos.index)
+        known = files.merge(_check_all(dataset.folder, unknown, known, memo), on=list(files))
+        known["original"] = copies.find_originals(dataset.folder, known)
+        write_table(memo, known)
+    found = known[FOUND].iloc[place].set_axis(dataset.photos.index)
     return replace(dataset, photos=pd.concat([dataset.photos, found], axis=1).assign(usable=found["digest"] != ""))
 
 
 def without_checks(dataset: Dataset) -> Dataset:
     """For a recipe of outside members alone, which opens no photo."""
-    photos = dataset.photos.assign(digest=dataset.photos["file_path"], short_side=0, problem="", usable=True)
+    photos = dataset.photos.assign(
+        digest=dataset.photos["file_path"], original="", short_side=0, problem="", usable=True
+    )
     return replace(dataset, photos=photos)
 
 
@@ -67,16 +74,11 @@ def _check_all(folder: Path, unknown: pd.DataFrame, known: pd.DataFrame, memo: P
             parts.append(_checked(chunk, list(pool.map(imaging.check, [folder / name for name in chunk["location"]]))))
             bar.update(len(chunk))
             if time.monotonic() - saved > SAVE_SECONDS:
-                _save(pd.concat(parts), memo)
+                write_table(memo, pd.concat(parts).assign(original=None))
                 saved = time.monotonic()
     return pd.concat(parts)
 
 
 def _checked(files: pd.DataFrame, checks: list[imaging.Check]) -> pd.DataFrame:
     found = pd.DataFrame(checks, files.index, list(imaging.Check._fields))
-    return pd.concat([files, found.astype(imaging.Check.__annotations__)], axis=1)
-
-
-def _save(known: pd.DataFrame, memo: Path) -> None:
-    with atomic(memo) as draft:
-        known.to_parquet(draft, index=False)
+    return pd.concat([files, found.astype({"digest": str, "short_side": int, "problem": str})], axis=1)

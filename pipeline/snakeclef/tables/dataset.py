@@ -5,7 +5,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
+import numpy as np
 import pandas as pd
 
 from snakeclef.console import some
@@ -20,11 +22,21 @@ OWN_COLUMNS = (
     "class_id",
     "name",
     "answer",
+    "in_val",
     "digest",
+    "original",
     "short_side",
     "problem",
     "usable",
 )
+
+
+class Submission(NamedTuple):
+    """The form that the answers must take."""
+
+    header: tuple[str, ...]  # the id's column, then the label's, or one for each class's probability
+    ids: np.ndarray
+    observation_ids: np.ndarray  # whose answer each row takes
 
 
 @dataclass(frozen=True)
@@ -37,14 +49,16 @@ class Dataset:
     observation_id  the unit that is scored
     class_id, name  the label and the species' name; empty for test photos
     answer          a test photo's label, where the data has it: scored in the report, and used for nothing else
-    digest, short_side, problem, usable   what the check of the file found
+    in_val          whether the data itself sets this training photo aside
+    digest, original, short_side, problem, usable   what the check of the file found; copies share an `original`
     Any other column is metadata, as text.
     """
 
     folder: Path
     layout: str
     photos: pd.DataFrame
-    submission_header: tuple[str, str]
+    submission: Submission
+    default_fields: tuple[str, ...] = ()
     # Where the organisers list each species: the columns code and class_id.
     ranges: pd.DataFrame = field(default_factory=lambda: pd.DataFrame({"code": [], "class_id": []}, dtype=str))
     notes: tuple[str, ...] = ()
@@ -69,6 +83,32 @@ class Dataset:
             if plain(name) == plain(wanted):
                 return name
         raise InputError(f"{setting} names the column {wanted!r}, but the data's columns are {some(metadata, 20)}.")
+
+
+def by_photo(folder: Path, layout: str, rows: pd.DataFrame, notes: list[str]) -> Dataset:
+    """A data set that is answered photo by photo.
+
+    rows: location, observation_id, split (train, val or test), label, and perhaps name and metadata.
+    """
+    rows = rows.drop_duplicates(["location", "split", "observation_id"], ignore_index=True)
+    is_test, labels = rows["split"] == "test", rows.pop("label")
+    seen = pd.Index(rows["location"][~is_test].unique()).get_indexer(pd.Index(rows["location"][is_test])) >= 0
+    if seen.any():
+        raise InputError(
+            f"{folder}: {rows['location'][is_test][seen].iloc[0]} is listed for training and for testing. "
+            "Keep one of its rows, or write each photo's path from the data folder."
+        )
+    photos = rows.assign(
+        file_path=rows["location"],
+        class_id=labels.mask(is_test, ""),
+        answer=labels.where(is_test, ""),
+        name=rows.get("name", labels).mask(is_test, ""),
+        in_val=rows["split"] == "val",
+        split=rows["split"].where(is_test, "train"),
+    )
+    test = photos[is_test].drop_duplicates("file_path")
+    form = Submission(("file_path", "label"), test["file_path"].to_numpy(), test["observation_id"].to_numpy())
+    return Dataset(folder, layout, photos, form, notes=tuple(notes))
 
 
 def class_map(class_ids: Iterable[str]) -> pd.Index:

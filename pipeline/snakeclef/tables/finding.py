@@ -2,14 +2,24 @@
 
 import os
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import pandas as pd
 
 from snakeclef.errors import InputError
+from snakeclef.imaging import looks_like_a_photo
+from snakeclef.tables.reading import MAX_ROWS
 
 ARCHIVES = (".zip", ".gz", ".tgz", ".tar")
+PHOTO_ENDINGS = {"jpg", "jpeg", "jpe", "jfif", "png", "webp", "heic", "heif", "avif", "tif", "tiff", "bmp", "gif"}
+# Not worth opening. A file with any other ending is a photo if its first bytes say so.
+OTHER_ENDINGS = {"csv", "tsv", "txt", "json", "xml", "xmp", "aae", "md", "toml", "cr2", "nef", "arw", "dng"}
+SPLIT_NAMES = {
+    "train": "train", "training": "train", "val": "val", "valid": "val", "validation": "val",
+    "test": "test", "testing": "test",
+}  # fmt: skip
 DEPTH = 5
 PATHS_TRIED = 200
 SIZE_PREFERENCE = {
@@ -20,7 +30,7 @@ SIZE_PREFERENCE = {
 
 
 def is_clutter(name: str) -> bool:
-    return name.startswith(".") or name.lower() in ("__macosx", "thumbs.db", "desktop.ini")
+    return name.startswith(".") or name.lower() in ("__macosx", "thumbs.db", "desktop.ini", "@eadir")
 
 
 def holds_anything(folder: Path) -> bool:
@@ -63,16 +73,48 @@ def survey(folder: Path) -> Survey:
         state = "is empty" if folder.is_dir() else "is not a folder"
         raise InputError(f"{folder} {state}. Unpack the download there, or name its folder with --data.")
     folders, files = [], []
-    for parent, children, names in os.walk(folder, followlinks=True):
+    for parent, children, names in _walk(folder):
         here = Path(parent)
         folders.append(here)
-        files += [here / n for n in names if n.lower().endswith((".csv", ".txt", *ARCHIVES)) and not is_clutter(n)]
+        files += [here / n for n in names if n.lower().endswith((".csv", ".tsv", ".txt", *ARCHIVES))]
         # Below a year's folder lie a thousand folders of photos, and no table or root.
         is_year = here != folder and re.fullmatch(r"\d{4}", here.name) and not any("CLEF" in name for name in children)
         go_on = len(here.parts) - len(folder.parts) < DEPTH and not (is_year and len(children) > 5)
-        children[:] = [child for child in children if go_on and not is_clutter(child)]
+        if not go_on:
+            children.clear()
 
     def nearest(path: Path) -> tuple[int, Path]:
         return len(path.parts), path
 
     return Survey(folder, sorted(folders, key=nearest), sorted(files, key=nearest))
+
+
+def list_photos(folder: Path) -> list[str]:
+    """Every photo under `folder`, relative to it."""
+    locations: list[str] = []
+    for parent, _, names in _walk(folder):
+        prefix = "".join(f"{part}/" for part in Path(parent).relative_to(folder).parts)
+        for name in names:
+            ending = name.rpartition(".")[2].lower()
+            if ending in PHOTO_ENDINGS or (ending not in OTHER_ENDINGS and looks_like_a_photo(Path(parent, name))):
+                locations.append(prefix + name)
+        if len(locations) > MAX_ROWS:
+            raise InputError(f"{folder} holds more than the limit of {MAX_ROWS:,} photos. Name a folder below it.")
+    if garbled := next((location for location in locations if re.search("[\udc80-\udcff]", location)), None):
+        raise InputError(f"{folder}: the name {garbled!a} is not UTF-8. Rename it, or unpack the archive again.")
+    return sorted(locations)
+
+
+def _walk(folder: Path) -> Iterator[tuple[str, list[str], list[str]]]:
+    """Without clutter, our own output, or links that lead back up."""
+    for parent, children, names in os.walk(folder, followlinks=True):
+        is_our_output = os.path.exists(f"{parent}/runs/.lock")
+        real = Path(parent).resolve()
+        children[:] = [
+            child
+            for child in children
+            if not is_clutter(child)
+            and not (is_our_output and child in ("runs", "folds", "submissions"))
+            and not (os.path.islink(f"{parent}/{child}") and real.is_relative_to(Path(parent, child).resolve()))
+        ]
+        yield parent, children, [name for name in names if not is_clutter(name)]

@@ -6,33 +6,32 @@ import numpy as np
 import pandas as pd
 
 from snakeclef.errors import InputError
-from snakeclef.tables.reading import UNKNOWN, as_ids, as_paths, read_table, refuse_rows
+from snakeclef.tables.copies import components
+from snakeclef.tables.reading import FORMULA, UNKNOWN, as_ids, as_paths, as_spreadsheet_text, read_table, refuse_rows
 from snakeclef.workspace import atomic
 
 ALWAYS_TRAINS = -1
 
 
 def link_groups(train: pd.DataFrame, group_by: str) -> np.ndarray:
-    """A number for each photo, shared by photos that are tied by an observation, by `group_by` or by their bytes."""
-    from scipy.sparse import coo_array
-    from scipy.sparse.csgraph import connected_components
-
+    """A number for each photo, shared by photos that are tied by an observation or `group_by`, or are copies."""
     rows, firsts = [], []
-    for column in {"observation_id", "digest", "file_path", group_by}:
+    for column in {"observation_id", "original", "file_path", group_by}:
         values, _ = pd.factorize(train[column])
         tied = np.flatnonzero(~train[column].isin(["", UNKNOWN]))
         rows.append(tied)
         firsts.append(np.unique(values, return_index=True)[1][values[tied]])
-    links = np.concatenate(rows), np.concatenate(firsts)
-    groups: np.ndarray = connected_components(coo_array((np.ones(len(links[0])), links), (len(train),) * 2))[1]
-    return groups
+    return components(len(train), np.concatenate(rows), np.concatenate(firsts))
 
 
-def assign_folds(labels: np.ndarray, groups: np.ndarray, usable: np.ndarray, count: int, seed: int) -> np.ndarray:
+def assign_folds(
+    labels: np.ndarray, groups: np.ndarray, usable: np.ndarray, count: int, seed: int, in_val: np.ndarray | None = None
+) -> np.ndarray:
     """The fold of each photo. labels, groups, usable: [photos].
 
     Groups are dealt largest first, each to the fold that has least of its classes. scikit-learn's
     StratifiedGroupKFold has the same aim, but its time grows as groups x classes.
+    Where the data has its own validation photos (`in_val`), their groups are fold 0.
     """
     from scipy.sparse import csr_array
 
@@ -42,12 +41,14 @@ def assign_folds(labels: np.ndarray, groups: np.ndarray, usable: np.ndarray, cou
     rarity = content.data / class_size[content.indices] ** 2
     load, fold_size = np.zeros((shape[1], count)), np.zeros(count)
     fold_of_group = np.zeros(shape[0], int)
+    is_val = np.bincount(groups, in_val) > 0 if in_val is not None else np.zeros(shape[0], bool)
+    first = int(is_val.any())
     shuffled = np.random.default_rng(seed).permutation(shape[0])
     bounds = content.indptr.tolist()
     for group in shuffled[np.argsort(-group_size[shuffled], kind="stable")].tolist():
         cells = slice(bounds[group], bounds[group + 1])
         classes = content.indices[cells]
-        fold = np.lexsort((fold_size, rarity[cells] @ load[classes]))[0]
+        fold = 0 if is_val[group] else first + np.lexsort((fold_size[first:], rarity[cells] @ load[classes, first:]))[0]
         load[classes, fold] += content.data[cells]
         fold_size[fold] += group_size[group]
         fold_of_group[group] = fold
@@ -64,7 +65,10 @@ def assign_folds(labels: np.ndarray, groups: np.ndarray, usable: np.ndarray, cou
 
 def write_folds(path: Path, train: pd.DataFrame, folds: np.ndarray) -> None:
     with atomic(path) as draft:
-        train[["file_path", "observation_id", "class_id"]].assign(fold=folds).to_csv(draft, index=False)
+        paths = train["file_path"]
+        table = train[["observation_id", "class_id"]].apply(as_spreadsheet_text).assign(fold=folds)
+        table.insert(0, "file_path", paths.mask(paths.str.match(FORMULA), "./" + paths))  # text, and the same path
+        table.to_csv(draft, index=False)
 
 
 def read_folds(path: Path, train: pd.DataFrame) -> np.ndarray:

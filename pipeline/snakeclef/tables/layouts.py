@@ -1,18 +1,51 @@
 """Choose the reader for a data folder."""
 
+import unicodedata
 from pathlib import Path
 
+import pandas as pd
+
 from snakeclef.errors import InputError
+from snakeclef.settings import Data
 from snakeclef.tables.birds import read_birds
 from snakeclef.tables.dataset import Dataset
-from snakeclef.tables.finding import survey
-from snakeclef.tables.snakeclef import TRAIN, is_snakeclef, read_snakeclef
+from snakeclef.tables.finding import Survey, list_photos, survey
+from snakeclef.tables.folders import read_folders
+from snakeclef.tables.kaggle import find_tables, read_kaggle
+from snakeclef.tables.snakeclef import is_snakeclef, read_snakeclef
+
+MAX_CLASSES = 20_000
 
 
-def read_dataset(folder: Path, photo_size: str = "large", needs_photos: bool = True) -> Dataset:
-    found = survey(folder)
+def read_dataset(folder: Path, settings: Data, needs_photos: bool = True) -> Dataset:
+    dataset = _read(survey(folder), settings, needs_photos)
+    if not 2 <= len(dataset.classes) <= MAX_CLASSES:
+        raise InputError(
+            f"The labels in {folder} make {len(dataset.classes):,} classes, and 2 to {MAX_CLASSES:,} are allowed. "
+            "Check which column or folders hold them."
+        )
+    _refuse_near_twins(pd.Series([*dataset.classes, *dataset.test["answer"].unique()]).drop_duplicates(), folder)
+    return dataset
+
+
+def _read(found: Survey, settings: Data, needs_photos: bool) -> Dataset:
     if is_snakeclef(found):
-        return read_snakeclef(found, photo_size, needs_photos)
-    if listing := found.table("train_test_split.txt"):
+        return read_snakeclef(found, settings.photo_size, needs_photos)
+    if (listing := found.table("train_test_split.txt") or found.table("image_class_labels.txt")) is not None:
         return read_birds(found, listing.parent)
-    raise InputError(f"{folder} holds no data set that we can read: there is no {TRAIN} in it. {found.unpack_hint()}")
+    locations, tables = list_photos(found.folder), find_tables(found)
+    if not locations and (needs_photos or not tables):
+        raise InputError(f"{found.folder} holds no photos. {found.unpack_hint()}")
+    return read_kaggle(found, tables, locations, settings) if tables else read_folders(found.folder, locations)
+
+
+def _refuse_near_twins(labels: pd.Series, folder: Path) -> None:
+    """`Adder` and `adder` are almost surely one class, but labels come back as given. `A` and `a` may be letters."""
+    folded = labels.map(lambda label: " ".join(unicodedata.normalize("NFC", label).casefold().split()))
+    twins = folded.duplicated() & (labels.str.len() > 1)
+    if twins.any():
+        one, other = labels[folded == folded[twins].iloc[0]][:2]
+        raise InputError(
+            f"{folder}: the labels {one!r} and {other!r} differ only in letter case, spaces or an accent's encoding. "
+            "Write them alike, or give them different names."
+        )

@@ -3,7 +3,6 @@
 import csv
 import io
 import re
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import islice
 from pathlib import Path
@@ -17,7 +16,10 @@ from snakeclef.errors import InputError
 Columns = Mapping[str, Sequence[str]]
 
 SEPARATORS = ",;\t|"
+MAX_ROWS = 5_000_000
+MAX_BYTES = 2**31
 HEADER_SEARCH_LINES = 30
+FORMULA = r"[=+\-@]"
 UNKNOWN = "unknown"
 FLAGS = dict.fromkeys(("true", "t", "yes", "y", "1", "1.0"), "True")
 FLAGS |= dict.fromkeys(("false", "f", "no", "n", "0", "0.0"), "False")
@@ -30,11 +32,21 @@ def plain(header: str) -> str:
 
 
 def read_table(path: Path, required: Columns, optional: Columns | None = None) -> pd.DataFrame:
-    """Every cell as stripped text, indexed by its row in the file. No required cell is empty.
+    """As `read_columns`, but known columns take our names, and no required cell is empty."""
+    table = read_columns(path, required)
+    for ours, theirs in {**(optional or {}), **required}.items():
+        if found := find_headers(table, theirs):
+            table = table.drop(columns=[ours] * (ours in table and ours != found[0])).rename(columns={found[0]: ours})
+    for name in required:
+        refuse_empty(path, table[name])
+    return table
 
-    Known columns take our names, and the others keep their own.
-    """
+
+def read_columns(path: Path, required: Columns) -> pd.DataFrame:
+    """Every cell as stripped text, indexed by its row in the file. The header is the line with the required columns."""
     text = read_text(path)
+    if text.count("\n") > MAX_ROWS + HEADER_SEARCH_LINES:
+        raise InputError(f"{path} has more than the limit of {MAX_ROWS:,} rows. Use a part of it.")
     skipped, separator = _find_header(path, text, required)
     body = text.split("\n", skipped)[-1]
     try:
@@ -50,16 +62,25 @@ def read_table(path: Path, required: Columns, optional: Columns | None = None) -
     cells.index += skipped + 1
     header = cells.iloc[0]
     table = cells[cells.ne("").any(axis=1) & cells.ne(header).any(axis=1)]
-    table = _name_columns(path, table, header.tolist(), {**(optional or {}), **required})
     if table.empty:
         raise InputError(f"{path} has a header and no rows. Fetch or save it again.")
-    for name in required:
-        refuse_rows(path, table[name], table[name] == "", "is empty. Fill it in, or delete the row")
-    return table
+    header = header[header.map(plain) != ""]
+    if len(repeated := header[header.map(plain).duplicated()]):
+        raise InputError(f"{path} has two columns named {repeated.iloc[0]!r}. Delete one.")
+    named: pd.DataFrame = table[header.index].set_axis(header.tolist(), axis=1)
+    return named
+
+
+def find_headers(table: pd.DataFrame, wanted: Sequence[str]) -> list[str]:
+    """The table's own headers for those of `wanted` that it has, in that order."""
+    headers = {plain(header): header for header in table.columns}
+    return list(dict.fromkeys(headers[plain(name)] for name in wanted if plain(name) in headers))
 
 
 def read_text(path: Path) -> str:
     try:
+        if path.stat().st_size > MAX_BYTES:
+            raise InputError(f"{path} is larger than the limit of {MAX_BYTES >> 30} GiB for a table. Use a part of it.")
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         row = error.object.count(b"\n", 0, error.start) + 1
@@ -74,6 +95,10 @@ def refuse_rows(path: Path, column: pd.Series, faulty: pd.Series, complaint: str
         row, value = next(iter(column[faulty].items()))
         others = f" ({faulty.sum():,} rows are like this)" if faulty.sum() > 1 else ""
         raise InputError(f"{path}, row {row}: {column.name} {f'{value!r} ' if value else ''}{complaint}{others}.")
+
+
+def refuse_empty(path: Path, column: pd.Series) -> None:
+    refuse_rows(path, column, column == "", "is empty. Fill it in, or delete the row")
 
 
 def as_ids(path: Path, column: pd.Series) -> pd.Series:
@@ -95,8 +120,16 @@ def as_paths(column: pd.Series) -> pd.Series:
     return column.str.replace("\\", "/", regex=False).str.removeprefix("./")
 
 
-def as_categories(column: pd.Series) -> pd.Series:
-    return column.mask(column.str.lower().isin(["", UNKNOWN]), UNKNOWN)
+def as_metadata(path: Path, column: pd.Series) -> pd.Series:
+    if column.name == "endemic":
+        return as_flags(path, column)
+    values = column.str.upper() if column.name == "code" else column
+    return values.mask(column.str.lower().isin(["", UNKNOWN]), UNKNOWN)
+
+
+def as_spreadsheet_text(column: pd.Series) -> pd.Series:
+    """For a CSV that we write: a spreadsheet would run `=1+1`."""
+    return column.mask(column.str.match(FORMULA) & ~column.str.fullmatch(r"-\d+"), "'" + column)
 
 
 def _find_header(path: Path, text: str, required: Columns) -> tuple[int, str]:
@@ -106,7 +139,7 @@ def _find_header(path: Path, text: str, required: Columns) -> tuple[int, str]:
         for separator in sorted(SEPARATORS, key=line.count, reverse=True):
             cells = next(csv.reader([line[: csv.field_size_limit()]], delimiter=separator), [])
             present = {plain(cell) for cell in cells}
-            absent = [names[0] for names in required.values() if present.isdisjoint(map(plain, names))]
+            absent = [name for name, names in required.items() if present.isdisjoint(map(plain, names))]
             if not absent:
                 return number, separator
             if any(cells) and (nearest is None or len(absent) < len(nearest[0])):
@@ -117,16 +150,3 @@ def _find_header(path: Path, text: str, required: Columns) -> tuple[int, str]:
     raise InputError(
         f"{path} has no column {some(absent)}. Its header reads: {some(cells, 12)[:300]}. Add or rename it."
     )
-
-
-def _name_columns(path: Path, table: pd.DataFrame, header: list[str], known: Columns) -> pd.DataFrame:
-    plain_header = [plain(cell) for cell in header]
-    repeated = [name for name, count in Counter(plain_header).items() if name and count > 1]
-    if repeated:
-        raise InputError(f"{path} has two columns named {header[plain_header.index(repeated[0])]!r}. Delete one.")
-    names = {place: cell for place, cell in enumerate(header) if plain_header[place]}
-    for ours, theirs in known.items():
-        found = [plain_header.index(plain(name)) for name in theirs if plain(name) in plain_header]
-        if found:
-            names = {place: name for place, name in names.items() if name != ours} | {found[0]: ours}
-    return table[sorted(names)].rename(columns=names)

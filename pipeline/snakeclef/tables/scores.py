@@ -15,6 +15,7 @@ from snakeclef.tables.reading import as_paths
 from snakeclef.workspace import atomic
 
 VERSION_KEY = b"snakeclef.format"
+KEYS = ("file_path", "view", "head", "observation_id", "fold", "members", "class_id")
 BLOCK_CELLS = 2**24
 TRANSPOSE_ROWS = 128
 
@@ -32,7 +33,7 @@ def write_scores(path: Path, classes: pd.Index, blocks: Iterable[Block]) -> None
         writer = None
         for keys, values in blocks:
             columns = [*pa.Table.from_pandas(keys, preserve_index=False).columns, *_transposed(values)]
-            table = pa.table(columns, [*keys.columns, *classes], metadata={VERSION_KEY: str(FORMAT)})
+            table = pa.table(columns, [*keys.columns, *_headers(classes)], metadata={VERSION_KEY: str(FORMAT)})
             # Floats neither repeat nor compress.
             options = {"use_dictionary": False, "compression": "none", "write_statistics": False}
             writer = writer or pq.ParquetWriter(draft, table.schema, **options)
@@ -50,8 +51,8 @@ def write_table(path: Path, table: pd.DataFrame) -> None:
 
 def read_scores(path: Path, classes: pd.Index, keys: tuple[str, ...] = ("file_path",)) -> Iterator[Block]:
     """Blocks of float32 scores, with their columns in the class map's order whatever the file's is."""
-    file = _open(path, [*keys, *classes])
-    for batch in file.iter_batches(block_rows(classes), columns=[*keys, *classes]):
+    file = _open(path, [*keys, *_headers(classes)])
+    for batch in file.iter_batches(block_rows(classes), columns=[*keys, *_headers(classes)]):
         by_class = np.empty((len(classes), len(batch)), np.float32)
         for row, column in enumerate(batch.columns[len(keys) :]):
             by_class[row] = column.to_numpy(zero_copy_only=False)
@@ -60,6 +61,11 @@ def read_scores(path: Path, classes: pd.Index, keys: tuple[str, ...] = ("file_pa
 
 def read_keys(path: Path, keys: tuple[str, ...] = ("file_path",)) -> pd.DataFrame:
     return _keys(_open(path, list(keys)).read(list(keys)))
+
+
+def _headers(classes: pd.Index) -> list[str]:
+    """A class may be called `head`, as a key column is."""
+    return [f"{name} (class)" if name in KEYS else name for name in classes]
 
 
 def _keys(table: pa.Table) -> pd.DataFrame:
@@ -89,6 +95,6 @@ def _open(path: Path, columns: list[str]) -> pq.ParquetFile:
     if absent := [name for name in columns if name not in types]:
         raise InputError(f"{path} has no column {some(absent)}. {layout}")
     text = [name for name in columns if not pa.types.is_floating(types[name]) and not pa.types.is_integer(types[name])]
-    if text := [name for name in text if name not in ("file_path", "observation_id", "view", "head")]:
+    if text := [name for name in text if name not in KEYS]:
         raise InputError(f"{path}: column {some(text)} does not hold numbers. {layout}")
     return file

@@ -1,5 +1,6 @@
 """The SnakeCLEF 2022 download."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
@@ -7,14 +8,13 @@ import pandas as pd
 from snakeclef.console import some
 from snakeclef.errors import InputError
 from snakeclef.tables.countries import read_ranges
-from snakeclef.tables.dataset import OWN_COLUMNS, Dataset
+from snakeclef.tables.dataset import OWN_COLUMNS, Dataset, Submission
 from snakeclef.tables.finding import Survey
 from snakeclef.tables.reading import (
     UNKNOWN,
     Columns,
-    as_categories,
-    as_flags,
     as_ids,
+    as_metadata,
     as_paths,
     read_table,
     refuse_rows,
@@ -61,8 +61,11 @@ def read_snakeclef(survey: Survey, photo_size: str, needs_photos: bool) -> Datas
     refuse_rows(paths["test"], test_paths, in_both, "is also in the training table. Delete it from one")
 
     photos = pd.concat(tables.values(), ignore_index=True).fillna({"class_id": "", "name": ""}).fillna(UNKNOWN)
-    photos["answer"] = ""
-    dataset = Dataset(survey.folder, "SnakeCLEF 2022", photos, ("ObservationId", "class_id"), notes=tuple(notes))
+    observations = tables["test"]["observation_id"].drop_duplicates().to_numpy()
+    form = Submission(("ObservationId", "class_id"), observations, observations)
+    fields = tuple(field for field in ("code", "endemic") if field in photos)
+    photos = photos.assign(answer="", in_val=False)
+    dataset = Dataset(survey.folder, "SnakeCLEF 2022", photos, form, fields, notes=tuple(notes))
     if not (mapping := survey.table(RANGES)):
         return dataset
     ranges, strangers = read_ranges(mapping, dataset.train[["name", "class_id"]].drop_duplicates())
@@ -70,7 +73,7 @@ def read_snakeclef(survey: Survey, photo_size: str, needs_photos: bool) -> Datas
         f"the ISO mapping lists {ranges['class_id'].nunique():,} classes in {ranges['code'].nunique()} countries"
     )
     notes += [f"ISO mapping columns that name no country, and are left out: {some(strangers)}"] * bool(strangers)
-    return Dataset(survey.folder, dataset.layout, photos, dataset.submission_header, ranges, tuple(notes))
+    return replace(dataset, ranges=ranges, notes=tuple(notes))
 
 
 def _table(survey: Survey, name: str) -> Path:
@@ -89,10 +92,8 @@ def _read_photos(path: Path, split: str) -> pd.DataFrame:
             table[name] = as_ids(path, table[name])
         elif name == "file_path":
             table[name] = as_paths(table[name])
-        elif name == "endemic":
-            table[name] = as_flags(path, table[name])
         elif name != "name":
-            table[name] = as_categories(table[name].str.upper() if name == "code" else table[name])
+            table[name] = as_metadata(path, table[name])
     if "name" not in table:
         table["name"] = table.get("class_id", "")
     return table

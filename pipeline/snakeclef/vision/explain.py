@@ -75,4 +75,4 @@ def _as_grid(source: Tensor, network: Network) -> Tensor:
 
 
 def _unit_range(heat: np.ndarray) -> np.ndarray:
-    return heat / max(float(heat.max()), 1e-30)
+    return np.asarray(heat / max(float(heat.max()), 1e-30))

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from snakeclef.console import progress
 from snakeclef.errors import Stopped
@@ -46,7 +47,7 @@ def infer(
                     break
                 pixels = next_batch().to(machine.device, non_blocking=True)
                 with torch.no_grad(), machine.autocast():
-                    output = network(network.normalise(pixels.flatten(0, 1)))
+                    output = _forward(network, pixels.flatten(0, 1))
                 outputs.append(output.unflatten(0, pixels.shape[:2]))
                 bar.update(min(len(pixels) * machine.world.size, bar.total - bar.n))
             if stopped:
@@ -54,3 +55,12 @@ def infer(
             yield chunk, torch.cat(outputs).float().cpu().numpy()
     if machine.world.max(stopped)[0]:
         raise Stopped
+
+
+def _forward(network: Predictor, inputs: Tensor) -> Tensor:
+    try:
+        return network(network.normalise(inputs))
+    except torch.OutOfMemoryError:
+        if len(inputs) == 1:
+            raise
+    return torch.cat([_forward(network, half) for half in inputs.chunk(2)])

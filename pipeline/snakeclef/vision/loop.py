@@ -12,7 +12,7 @@ from torch import Tensor
 
 from snakeclef.console import progress as progress_bar
 from snakeclef.console import say
-from snakeclef.errors import RunError, Stopped
+from snakeclef.errors import CardIsFull, RunError, Stopped
 from snakeclef.vision.batching import Batching, steps
 from snakeclef.vision.building import create_network, trained_part
 from snakeclef.vision.checkpoint import Progress, load_checkpoint, save_checkpoint
@@ -61,7 +61,10 @@ def train(
             # The rate of the step's middle: at its start the first step would have none, and it may be the only one.
             epochs_done = step.start.epoch + (step.start.offset + step.photos / 2) / photos
             rate = learning_rate(model, batching.total, epochs_done / model.epochs)
-            losses.append(learner.step(step, next_batch, rate))
+            try:
+                losses.append(learner.step(step, next_batch, rate))
+            except torch.OutOfMemoryError:
+                raise CardIsFull from None
             progress.epoch, progress.offset = step.end
             progress.seconds = time.monotonic() - began
             bar.update(step.photos)

@@ -4,6 +4,7 @@ import atexit
 import gc
 import logging
 import os
+import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -69,8 +70,16 @@ def join_world() -> World:
     if not under_torchrun():
         return World(device)
     dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=PATIENCE)
+    threading.Thread(target=_die_with_launcher, args=(os.getppid(),), daemon=True).start()
     atexit.register(_leave_world)
     return World(device, dist.get_rank(), dist.get_world_size(), int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+
+
+def _die_with_launcher(launcher: int) -> None:
+    """torchrun's ranks outlive a `kill -9` of it, and would go on writing beside the rerun."""
+    while os.getppid() == launcher:
+        time.sleep(0.5)
+    os._exit(1)
 
 
 def _leave_world() -> None:

@@ -1,6 +1,7 @@
 """Combiners turn the kept points, [photos, nodes, width], into logits, [photos, classes]."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
@@ -37,7 +38,7 @@ class GraphCombiner(nn.Module):
     def __init__(self, nodes: int, width: int, classes: int, ratios: Sequence[float] = (1 / 32,)) -> None:
         super().__init__()
         sizes = [nodes, *(max(1, int(nodes * ratio)) for ratio in ratios)]
-        self.layers = nn.Sequential(*(GraphLayer(*sizes[layer : layer + 2], width) for layer in range(len(ratios))))
+        self.layers = nn.Sequential(*(GraphLayer(before, after, width) for before, after in pairwise(sizes)))
         self.pool = nn.Parameter(torch.full((sizes[-1],), 1 / sizes[-1]))
         self.classifier = _classifier(width, classes)
 

@@ -39,4 +39,4 @@ class Selector(nn.Module):
 def take(points: Tensor, places: Tensor) -> Tensor:
     """points: [photos, points, width], places: [photos, kept] -> [photos, kept, width]. Whole rows, unlike `gather`."""
     first = torch.arange(len(points), device=points.device)[:, None] * points.shape[1]
-    return points.flatten(0, 1).index_select(0, (first + places).flatten()).unflatten(0, places.shape)
+    return points.flatten(0, 1).index_select(0, (first + places).flatten()).view(*places.shape, -1)

@@ -1,0 +1,187 @@
+"""A train.csv and perhaps a val.csv, a test.csv and a sample submission, beside folders of photos."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import pandas as pd
+
+from snakeclef.errors import InputError
+from snakeclef.settings import Data
+from snakeclef.tables.countries import is_known_code
+from snakeclef.tables.dataset import OWN_COLUMNS, Dataset, Submission, by_photo
+from snakeclef.tables.finding import SPLIT_NAMES, Survey
+from snakeclef.tables.locating import Locator
+from snakeclef.tables.reading import (
+    UNKNOWN,
+    as_ids,
+    as_metadata,
+    find_headers,
+    plain,
+    read_columns,
+    refuse_empty,
+    refuse_rows,
+)
+
+PHOTO_HEADERS = (
+    "file_path", "image_path", "photo_path", "img_path", "path", "file_name", "image_file", "image_name", "img_name",
+    "image", "images", "image_id", "img_id", "img", "photo", "photo_id", "file", "id_code", "id",
+)  # fmt: skip
+LABEL_HEADERS = (
+    "label", "labels", "class_id", "class", "target", "category_id", "category", "label_id", "class_name", "species",
+    "species_id", "species_name", "scientific_name", "binomial_name", "taxon", "taxon_id", "breed",
+)  # fmt: skip
+OBSERVATION_HEADERS = ("observation_id", "observation", "obs_id")
+TABLE_ENDINGS = ("", "labels", "metadata", "data")
+
+
+class Headers(NamedTuple):
+    """What each column may be called, best first."""
+
+    photo: tuple[str, ...]
+    label: tuple[str, ...]
+    observation: tuple[str, ...]
+
+    @classmethod
+    def of(cls, settings: Data) -> "Headers":
+        named = settings.photo_column, settings.label_column, settings.observation_column
+        usual = PHOTO_HEADERS, LABEL_HEADERS, OBSERVATION_HEADERS
+        return cls(*((name,) if name else names for name, names in zip(named, usual, strict=True)))
+
+
+def find_tables(survey: Survey) -> dict[str, Path]:
+    """By split, and the sample submission as `sample`. Empty when there is no training table."""
+    names = {start + end: split for start, split in SPLIT_NAMES.items() for end in TABLE_ENDINGS}
+    names |= {"labels": "train", "samplesubmission": "sample", "submissionformat": "sample"}
+    found: dict[str, Path] = {}
+    for file in survey.files:
+        if file.suffix.lower() in (".csv", ".tsv") and (role := names.get(plain(file.stem))):
+            if role in found and file.parent == found[role].parent:
+                raise InputError(f"Both {found[role]} and {file.name} could be the {role} table. Move one away.")
+            found.setdefault(role, file)
+    return found if "train" in found else {}
+
+
+def read_kaggle(survey: Survey, paths: dict[str, Path], locations: list[str], settings: Data) -> Dataset:
+    headers = Headers.of(settings)
+    ids = (*headers.photo, *PHOTO_HEADERS, *headers.observation)
+    sample = read_columns(paths["sample"], {"id": ids}) if "sample" in paths else None
+    if sample is not None and sample.shape[1] == 2 and not settings.label_column:
+        headers = headers._replace(label=(sample.columns[1], *headers.label))
+    photo = {"for the photo (data.photo_column names it)": headers.photo}
+    labelled = photo | {"for the label (data.label_column names it)": headers.label}
+    labelled |= {settings.observation_column: headers.observation} if settings.observation_column else {}
+    tables = {
+        split: read_columns(path, photo if split == "test" else labelled)
+        for split, path in paths.items()
+        if split != "sample"
+    }
+    if sample is not None and "test" not in tables:  # its labels are placeholders
+        tables["test"], paths = sample.iloc[:, :1], paths | {"test": paths["sample"]}
+        headers = headers._replace(photo=(*headers.photo, *find_headers(tables["test"], ids)))
+    label = _label_header(paths["train"], tables["train"], headers.label, sample)
+
+    locator = Locator(locations)
+    spellings = {plain(header): header for header in tables["train"].columns} | {"code": "code", "endemic": "endemic"}
+    parts: dict[str, pd.DataFrame] = {
+        split: _rows(paths[split], tables[split], split, headers, label, spellings, locator)
+        for split in ("train", "val", "test")
+        if split in tables
+    }
+    if "test" not in parts:
+        parts["test"] = _unlisted_test_photos(locations, parts)
+    dataset = by_photo(survey.folder, "tables beside photos", pd.concat(parts.values()).fillna(UNKNOWN), [])
+    dataset = replace(dataset, default_fields=_default_fields(dataset))
+    if sample is None:
+        return dataset
+    return replace(
+        dataset, submission=_follow_sample(paths["sample"], sample, tables["test"], parts["test"], dataset, locator)
+    )
+
+
+def _rows(
+    path: Path,
+    table: pd.DataFrame,
+    split: str,
+    headers: Headers,
+    label: str,
+    spellings: dict[str, str],
+    locator: Locator,
+) -> pd.DataFrame:
+    """A table in the form that `by_photo` takes."""
+    rows = _photo_rows(path, table, split, find_headers(table, headers.photo), locator)
+    rows["label"] = next((as_ids(path, table[header]) for header in find_headers(table, [label])), "")
+    if split != "test":
+        refuse_empty(path, rows["label"])
+        photos = rows.drop_duplicates(["location", "label"])["location"].rename("the photo")
+        refuse_rows(path, photos, photos.duplicated(), "has another label in an earlier row. Keep one")
+    rows["observation_id"] = rows["location"]
+    for header in find_headers(table, headers.observation)[:1]:
+        rows["observation_id"] = as_ids(path, table[header]).replace("", None).fillna(rows["location"])
+    used = find_headers(table, (*PHOTO_HEADERS, *headers.photo, *headers.label, *headers.observation, *OWN_COLUMNS))
+    for header in [header for header in table.columns if header not in used]:
+        name = spellings.get(plain(header), header)
+        rows[name] = as_metadata(path, table[header].rename(name))
+    return rows
+
+
+def _label_header(path: Path, train: pd.DataFrame, wanted: tuple[str, ...], sample: pd.DataFrame | None) -> str:
+    """Two columns that sort the photos alike are one label. Two that do not are the user's to choose from."""
+    best, *others = find_headers(train, wanted)
+    if sample is None or plain(best) not in map(plain, sample.columns):
+        for other in others:
+            if not len(train[[best, other]].drop_duplicates()) == train[best].nunique() == train[other].nunique():
+                raise InputError(
+                    f"{path}: both {best} and {other} could be the label. Choose: --set data.label_column={best}"
+                )
+    return best
+
+
+def _photo_rows(path: Path, table: pd.DataFrame, split: str, headers: list[str], locator: Locator) -> pd.DataFrame:
+    """The photo's column is the first that leads to photos: `id` may be a row number beside a file name."""
+    tried = table.iloc[:: max(1, len(table) // 200)]
+    hits = {header: (locator.find(as_ids(path, tried[header]), split) != "").sum() for header in headers}
+    cells = as_ids(path, table[max(hits, key=hits.__getitem__)])
+    refuse_empty(path, cells)
+    if locator.locations and not any(hits.values()):
+        raise InputError(
+            f"None of the photos in {path}, such as {cells.iloc[0]}, is in the data folder. "
+            "Unpack them there, or name their column: --set data.photo_column=NAME"
+        )
+    found = locator.locate(path, cells, split)
+    return pd.DataFrame({"location": found.mask(found == "", cells), "split": split})
+
+
+def _unlisted_test_photos(locations: list[str], parts: dict[str, pd.DataFrame]) -> pd.DataFrame:
+    listed = {location for rows in parts.values() for location in rows["location"].tolist()}
+    test = [
+        location
+        for location in locations
+        if location not in listed and any(plain(name) in ("test", "testimages") for name in location.split("/")[:-1])
+    ]
+    return pd.DataFrame({"location": test, "observation_id": test, "split": "test", "label": ""}, dtype=str)
+
+
+def _default_fields(dataset: Dataset) -> tuple[str, ...]:
+    """`code`, if it holds countries: a species' code would give the label away. Only if the test photos have it."""
+    if "code" not in dataset.photos or (len(dataset.test) and (dataset.test["code"] == UNKNOWN).all()):
+        return ()
+    codes = dataset.train["code"][lambda code: code != UNKNOWN].unique()
+    return ("code",) if sum(map(is_known_code, codes)) > 0.9 * len(codes) else ()
+
+
+def _follow_sample(
+    path: Path, sample: pd.DataFrame, test: pd.DataFrame, rows: pd.DataFrame, dataset: Dataset, locator: Locator
+) -> Submission:
+    """The sample's header, and its ids in its order. They are a column of the test table, or name the photos."""
+    if sample.shape[1] != 2 and set(sample.columns[1:]) != set(dataset.classes):
+        raise InputError(f"{path} needs an id and a label column, or an id and a column for each class. Move it away.")
+    ids = as_ids(path, sample.iloc[:, 0])
+    keys = [(as_ids(path, test[header]), ids) for header in find_headers(test, (sample.columns[0],))]
+    for theirs, wanted in keys or [(rows["observation_id"], ids), (rows["location"], locator.find(ids, "test"))]:
+        observations = rows["observation_id"].set_axis(theirs)[lambda column: ~column.index.duplicated()]
+        if (absent := pd.Series(observations.index.get_indexer(pd.Index(wanted)) < 0, ids.index)).any():
+            continue
+        return Submission(tuple(sample.columns), ids.to_numpy(), observations[wanted].to_numpy())
+    row = ids.index[absent][0]
+    raise InputError(f"{path}, row {row}: {ids[row]!r} is not among the test photos. Use the sample for this test set.")

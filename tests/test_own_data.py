@@ -1,0 +1,241 @@
+"""A folder for each class, or Kaggle-style tables."""
+
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+from PIL import Image
+
+from helpers import TINY_RECIPE, Project, read_text_table
+from snakeclef.cli import main
+from snakeclef.errors import InputError
+from snakeclef.settings import Data
+from snakeclef.tables import layouts, reading
+from snakeclef.tables.layouts import read_dataset
+from snakeclef.tables.synthetic import draw_snake
+
+LABELS = ["Vipère (aspic) [juv.]", "=1+1", "<script>", "head", "007", "NA"]
+
+
+@pytest.fixture
+def own(tmp_path, capsys):
+    (tmp_path / "tiny.toml").write_text(TINY_RECIPE)
+    return Project(tmp_path, capsys)
+
+
+def photos(folder, names, label=0):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        draw_snake(label, 96, np.random.default_rng(list(str(name).encode()))).save(folder / name, "JPEG")
+
+
+def class_folders(folder, splits):
+    for label, name in enumerate(LABELS):
+        for split, count in splits.items():
+            photos(folder, [f"{split}/{name}/{number}.jpg".lstrip("/") for number in range(count)], label)
+            for clutter in (".DS_Store", "Thumbs.db", "._0.jpg", "notes.txt"):
+                (folder / split / name / clutter).write_text("not a photo")
+
+
+def test_class_folders_alone_end_with_a_report_and_a_model(own):
+    class_folders(own.data, {"": 6})
+    photos(own.data, ["007/trip/IMG 1.JPG", "007/no extension"], 4)
+    assert "no test photos" in own.run()
+    assert own.report()["data"]["train"] == {
+        "photos": 38,
+        "observations": 38,
+        "observations_without_photos": 0,
+        "problems": {},
+    }
+    assert own.report()["held_out"]["ensemble"]["observations"] >= 6
+    assert own.weights()
+    assert not own.files("tiny.csv")
+    own.run("status", "--check")
+    cells = read_text_table(own.files("*seed0.csv")[0]).to_numpy().ravel()
+    assert not any(cell.startswith("=") for cell in cells)
+
+
+def test_val_is_fold_0_and_test_labels_are_scored_and_never_used(own):
+    class_folders(own.data / "unzipped", {"Train": 5, "valid": 2, "test": 2})
+    own.run()
+    folds, submission = read_text_table(own.files("*seed0.csv")[0]), own.submission()
+    assert ((folds["fold"] == "0") == folds["file_path"].str.contains("/valid/")).all()
+    assert list(submission) == ["file_path", "label"]
+    assert all((own.data / path).is_file() for path in submission["file_path"])
+    assert set(submission["label"]) <= set(LABELS)
+    right = submission["file_path"].str.split("/").str[2] == submission["label"]
+    assert own.report()["test"]["accuracy"] == pytest.approx(right.mean())
+
+    before = pd.read_parquet(own.files("test.parquet")[0])
+    assert set(LABELS) - {"head"} | {"head (class)"} < set(before)
+    for path in list((own.data / "unzipped/test").glob("*/?.jpg")):
+        path.rename(own.data / "unzipped/test" / f"{path.parent.name}{path.name}")
+    assert "train: nothing to do" in own.run()
+    assert "accuracy" not in own.report()["test"]
+    np.testing.assert_allclose(pd.read_parquet(own.files("test.parquet")[0]).iloc[:, 2:], before.iloc[:, 2:], atol=1e-3)
+
+
+def test_our_output_inside_the_data_folder_is_not_data(own):
+    class_folders(own.data, {"": 3})
+    own.run("folds", out="data")
+    photos(own.data, ["runs/sheet.jpg"])
+    assert sorted(read_dataset(own.data, Data()).classes) == sorted(LABELS)
+
+
+def tables(folder, **texts):
+    photos(folder, [f"{split}_images/{number}.jpg" for split in ("train", "test") for number in (1, 2, 12)])
+    for name, text in texts.items():
+        (folder / f"{name}.csv").write_text(text)
+    return folder
+
+
+@pytest.mark.parametrize(
+    "train",
+    [
+        "image_id,label\n1,adder\n2,Grass snake\n12,adder\n",
+        "\ufeffMy snakes\r\n\r\nFile Name;Species\r\n train_images\\1.JPG ;adder\r\n"
+        ";\r\n2.jpg; Grass snake\r\n12.jpg;adder\r\n",
+        "id\timage\tclass\n9\t1.0\tadder\n1\t2.0\tGrass snake\n2\t12.0\tadder\n",
+        ",path,label,species_id\n0,/kaggle/input/train_images/1.jpg,adder,5\n"
+        "1,C:\\x\\train_images\\2.jpg,Grass snake,6\n"
+        "2,./train_images/12.jpg,adder,5\n",
+    ],
+)
+def test_tables_as_people_write_them(tmp_path, train):
+    dataset = read_dataset(tables(tmp_path, train=train, test="image_id\n12\n1\n"), Data())
+    assert dataset.photos[["file_path", "class_id"]].to_numpy().tolist() == [
+        ["train_images/1.jpg", "adder"],
+        ["train_images/2.jpg", "Grass snake"],
+        ["train_images/12.jpg", "adder"],
+        ["test_images/12.jpg", ""],
+        ["test_images/1.jpg", ""],
+    ]
+
+
+def test_the_recipe_can_name_the_columns(tmp_path):
+    tables(tmp_path, train="Bild,Art,Tier\n1,a,x\n2,b,y\n12,a,x\n")
+    with pytest.raises(InputError, match=r"data\.photo_column.*data\.label_column.*Bild, Art, Tier"):
+        read_dataset(tmp_path, Data())
+    dataset = read_dataset(tmp_path, Data(photo_column="bild", label_column="Art", observation_column="tier"))
+    assert dataset.train["observation_id"].tolist() == ["x", "y", "x"]
+    assert len(dataset.test) == 3
+
+
+@pytest.mark.parametrize(
+    ("texts", "message"),
+    [
+        ({"train": "id,label,species\n1,a,x\n2,b,x\n12,a,y\n"}, "both label and species could be the label"),
+        ({"train": "id,label\n1,Adder\n2,adder\n"}, "differ only in letter case"),
+        ({"train": "id,label\n1,a\n2,\n"}, "row 3: label is empty"),
+        ({"train": "id,label\n1,a\n2,b\n1,b\n"}, "row 4: .* has another label"),
+        ({"train": "id,label\n7,a\n8,b\n"}, "None of the photos"),
+        ({"train": "id,label\n1,a\n2,a\n"}, "1 classes"),
+        ({"train": "id,label\n1,a\n2,b\n", "test": "id\ntrain_images/1.jpg"}, "for training and for testing"),
+        (
+            {"train": "id,label\n1,a\n2,b\n", "test": "id\n1", "sample_submission": "id,label\n1,a\n2,a"},
+            "row 3: '2' is not",
+        ),
+    ],
+)
+def test_what_is_ambiguous_or_wrong_is_named(tmp_path, texts, message):
+    with pytest.raises(InputError, match=message):
+        read_dataset(tables(tmp_path, **texts), Data())
+
+
+def test_an_id_that_fits_two_photos_is_refused(tmp_path):
+    photos(tables(tmp_path, train="id,label\n1,a\n2,b\n"), ["train_images/2.png"])
+    with pytest.raises(InputError, match=r"row 3: id '2' could be any of several"):
+        read_dataset(tmp_path, Data())
+
+
+@pytest.mark.parametrize(("codes", "fields"), [(("BR", "na"), ("code",)), (("ADDR", "GRSN"), ())])
+def test_a_code_is_a_prior_only_if_it_names_countries(tmp_path, codes, fields):
+    tables(tmp_path, train="id,label,Code\n1,a,{}\n2,b,{}\n".format(*codes), test=f"id,CODE\n1,{codes[0]}")
+    assert read_dataset(tmp_path, Data()).default_fields == fields
+
+
+def test_the_limits(tmp_path, monkeypatch):
+    tables(tmp_path, train="id,label\n1,a\n2,b\n12,c" + "\n" * 50)
+    monkeypatch.setattr(layouts, "MAX_CLASSES", 2)
+    with pytest.raises(InputError, match="3 classes"):
+        read_dataset(tmp_path, Data())
+    monkeypatch.setattr(reading, "MAX_ROWS", 10)
+    with pytest.raises(InputError, match="limit of 10 rows"):
+        read_dataset(tmp_path, Data())
+
+
+def test_the_sample_submission_gives_the_header_and_the_order(own):
+    photos(own.data / "train", [f"{number}.jpg" for number in range(12)])
+    photos(own.data / "test", [f"0{number}.jpg" for number in range(3)])
+    (own.data / "train.csv").write_text(
+        "id,Kind\n" + "".join(f"{number},{LABELS[number % 3]}\n" for number in range(12))
+    )
+    (own.data / "sample_submission.csv").write_text("ID,Kind\n02,x\n00,x\n01,x\n")
+    own.run()
+    labels = own.submission()
+    assert (list(labels), labels["ID"].tolist()) == (["ID", "Kind"], ["02", "00", "01"])
+    assert set(labels["Kind"]) <= set(LABELS[:3])
+    assert "accuracy" not in own.report()["test"]
+
+    pd.DataFrame(0, pd.Index(["01", "02", "00"], name="ID"), LABELS[:3]).to_csv(own.data / "sample_submission.csv")
+    own.run("run", "--set", "data.label_column=Kind")
+    probabilities = own.submission().set_index("ID").astype(float)
+    assert (probabilities.index.tolist(), list(probabilities)) == (["01", "02", "00"], LABELS[:3])
+    assert probabilities.idxmax(axis=1).to_dict() == labels.set_index("ID")["Kind"].to_dict()
+
+
+def test_score_reads_a_submission_by_photo(tmp_path, capsys):
+    (tmp_path / "mine.csv").write_text("file_path,label\ntest/a.jpg,NA\ntest/b.jpg,adder\n")
+    (tmp_path / "answers.csv").write_text("observation_id,File Path,Label\n1,test\\b.jpg,adder\n2,test\\a.jpg,NA\n")
+    assert main(["score", str(tmp_path / "mine.csv"), "--answers", str(tmp_path / "answers.csv")]) == 0
+    assert "macro F1 1.0000" in capsys.readouterr().out
+
+
+def test_copies_stay_in_one_fold_and_the_audit_lists_those_that_mislead(own):
+    class_folders(own.data, {"train": 10, "test": 1})
+    train = own.data / "train"
+    for number in range(8):
+        original = Image.open(train / f"007/{number}.jpg")
+        scale = (0.6, 1.7)[number % 2]
+        original.resize([int(scale * side) for side in original.size]).save(
+            train / f"007/copy {number}.webp", quality=70
+        )
+    shutil.copy(train / "head/0.jpg", train / "NA/mislabelled.jpg")
+    Image.open(train / "head/1.jpg").resize((200, 180)).save(own.data / "test/head/seen.jpg")
+    output = own.run("folds")
+    folds = read_text_table(own.files("*seed0.csv")[0]).set_index("file_path")["fold"]
+    assert all(folds[f"train/007/{number}.jpg"] == folds[f"train/007/copy {number}.webp"] for number in range(8))
+    assert folds["train/head/0.jpg"] == folds["train/NA/mislabelled.jpg"]
+    assert "copies: 20 photos" in output
+    listed = read_text_table(own.files("problems.csv")[0])
+    assert dict(zip(listed["file_path"], listed["problem"].str.split(":").str[0], strict=True)) == {
+        "train/head/0.jpg": "copy with different labels",
+        "train/NA/mislabelled.jpg": "copy with different labels",
+        "train/head/1.jpg": "copy shared by train and test",
+        "test/head/seen.jpg": "copy shared by train and test",
+    }
+
+
+def test_training_and_prediction_see_the_same_pixels(own):
+    from snakeclef.stages.opening import open_run
+    from snakeclef.vision.loading import PhotoFeed
+
+    exif, photo = Image.Exif(), draw_snake(0, 64, np.random.default_rng(0))
+    exif[0x0112] = 6
+    class_folders(own.data, {"": 2})
+    for name, mode, kind in [
+        ("a.png", "CMYK", "JPEG"),
+        ("b.heic", "RGB", "HEIF"),
+        ("c.jpg", "P", "PNG"),
+        ("d.webp", "RGBA", "WEBP"),
+    ]:
+        photo.convert(mode).save(own.data / "NA" / name, kind, exif=exif.tobytes())
+    own.run("folds")
+    overrides = ["members.tiny.crop_area=1", "members.tiny.flip=0", "members.tiny.folds=[]"]
+    (job,) = open_run(own.data, str(own.folder / "tiny.toml"), own.folder / "out", overrides).jobs
+    training, predicting = PhotoFeed(job.task).training((0, 0, 0)), PhotoFeed(job.task).views(job.train, ["centre"])
+    assert len(job.train) == 16
+    assert all((training.load(0, row) == predicting.load(row)[0]).all() for row in range(16))
+    odd = [predicting.load(row).astype(float) for row in np.flatnonzero(job.train["file_path"].str.match(r"NA/[a-d]"))]
+    assert max(np.abs(view - odd[0]).mean() for view in odd) < 10
