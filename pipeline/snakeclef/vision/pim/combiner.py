@@ -17,6 +17,9 @@ class GraphLayer(nn.Module):
     def __init__(self, nodes: int, super_nodes: int, width: int) -> None:
         super().__init__()
         self.pool = nn.Linear(nodes, super_nodes, bias=False)
+        # Each super-node starts as the mean of a run of nodes. Weights of random sign would cancel what they share.
+        runs = torch.arange(nodes) * super_nodes // nodes == torch.arange(super_nodes)[:, None]
+        self.pool.weight.data = runs / runs.sum(1, keepdim=True).clamp(min=1)
         self.query, self.key = nn.Linear(width, 1), nn.Linear(width, 1, bias=False)
         self.adjacency = nn.Parameter((torch.eye(super_nodes) + 1) / 100)
         self.gate = nn.Parameter(torch.full((1,), 1e-3))  # not zero, so that q and k learn from the first step
