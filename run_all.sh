@@ -29,7 +29,7 @@ fi
 
 # In the background, so that a SIGTERM sent to this script reaches the stage and lets it save.
 stage() {
-  "$python" "$here/pipeline/$1" "${@:2}" &
+  SNAKECLEF_ONE_OF_SEVEN=1 "$python" "$here/pipeline/$1" "${@:2}" &
   trap 'kill -TERM $! 2>/dev/null; wait $!; exit 1' INT TERM
   wait $!
 }

@@ -15,7 +15,7 @@ from snakeclef.stopping import Stop
 from snakeclef.tables.snakeclef import TEST, TRAIN
 from snakeclef.tables.synthetic import TEST_ROOT, TRAIN_ROOT
 from snakeclef.vision.machine import Machine
-from snakeclef.vision.world import World
+from snakeclef.vision.world import World, native_precision
 
 ROOT = Path(__file__).parents[1]
 CPU = torch.device("cpu")
@@ -45,7 +45,11 @@ def tiny_model(**settings):
 
 
 def machine(device=CPU, **settings):
-    return Machine(World(device), Hardware(**{"precision": "fp32", "workers": 0} | settings), Stop())
+    return Machine(
+        World(device, precision=native_precision(device)),
+        Hardware(**{"precision": "fp32", "workers": 0} | settings),
+        Stop(),
+    )
 
 
 def member_settings(**settings):
@@ -71,7 +75,7 @@ class Project:
         return ["--data", str(self.data), "--recipe", str(self.folder / "tiny.toml"), "--out", str(self.folder / out)]
 
     def run(self, command="run", *extra, out="out", expect=0):
-        code = main([command, *self.flags(out), *extra])
+        code = main([command, *self.flags(out)[-2 if command == "clean" else 0 :], *extra])
         captured = self.capsys.readouterr()
         assert code == expect, captured.out + captured.err
         return captured.out if expect == 0 else captured.err

@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 
 from helpers import read_text_table
-from snakeclef.tables.folds import assign_folds, link_groups
+from snakeclef.tables.folds import assign_folds, link_groups, without_split_copies
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -77,5 +77,10 @@ def test_edits_to_our_folds_file_are_not_lost(project):
     path.write_text(edited)
     assert "has been edited" in project.refusal("folds")
     assert path.read_text() == edited
-    project.run("folds", "--redo", "folds")
+    project.run("priors", "--redo", "folds")
     assert path.read_text() != edited
+
+
+def test_copies_that_a_users_folds_split_are_never_scored():
+    train = pd.DataFrame({"file_path": list("abcd"), "observation_id": list("1123"), "original": list("pqqr")})
+    assert without_split_copies(np.array([0, 0, 1, 1]), train).tolist() == [-1, -1, -1, 1]

@@ -22,7 +22,7 @@ from snakeclef.vision.features import Features
 from snakeclef.vision.learner import Learner
 from snakeclef.vision.loading import PhotoFeed
 from snakeclef.vision.losses import elal, elal_shift
-from snakeclef.vision.machine import native_precision
+from snakeclef.vision.world import native_precision
 
 
 def first_job(project, command, **settings):

@@ -239,3 +239,71 @@ def test_training_and_prediction_see_the_same_pixels(own):
     assert all((training.load(0, row) == predicting.load(row)[0]).all() for row in range(16))
     odd = [predicting.load(row).astype(float) for row in np.flatnonzero(job.train["file_path"].str.match(r"NA/[a-d]"))]
     assert max(np.abs(view - odd[0]).mean() for view in odd) < 10
+
+
+@pytest.mark.parametrize(
+    ("train", "test"), [("training_set", "test_set"), ("seg_train/seg_train", "seg_test/seg_test")]
+)
+def test_splits_under_other_names(tmp_path, train, test):
+    class_folders(tmp_path, {train: 2, test: 1})
+    dataset = read_dataset(tmp_path, Data())
+    assert sorted(dataset.classes) == sorted(dataset.test["answer"]) == sorted(LABELS)
+
+
+def test_folders_that_could_be_splits_are_refused_and_a_class_may_be_called_train(tmp_path):
+    class_folders(tmp_path / "unclear", {"2023": 1, "2024": 1})
+    with pytest.raises(InputError, match="either could be the classes"):
+        read_dataset(tmp_path / "unclear", Data())
+    photos(tmp_path / "vehicles", ["train/1.jpg", "bus/1.jpg"])
+    assert list(read_dataset(tmp_path / "vehicles", Data()).classes) == ["bus", "train"]
+
+
+def test_named_columns_win_over_ours_and_ours_do_not_hide_theirs(tmp_path):
+    tables(
+        tmp_path,
+        train="id,label,species,observation_id,animal,location\n1,x,a,1,7,hill\n2,x,b,2,7,bog\n12,x,c,3,NA,bog",
+    )
+    dataset = read_dataset(tmp_path, Data(label_column="species", observation_column="animal"))
+    assert dataset.train["class_id"].tolist() == ["a", "b", "c"]
+    assert dataset.train["observation_id"].tolist() == ["7", "7", "train_images/12.jpg"]
+    assert dataset.train[dataset.column("Location", "")].tolist() == ["hill", "bog", "bog"]
+
+
+def test_a_missing_training_photo_is_not_replaced_by_the_test_photo_of_its_id(tmp_path):
+    tables(tmp_path, train="id,label\n1,a\n2,b\n12,a\n", labels="label\na\nb\n")
+    (tmp_path / "train_images/2.jpg").unlink()
+    dataset = read_dataset(tmp_path, Data())
+    assert dataset.train["location"].tolist() == ["train_images/1.jpg", "2", "train_images/12.jpg"]
+    assert len(dataset.test) == 3
+
+
+def test_a_split_column_keeps_test_rows_out_of_training(tmp_path):
+    dataset = read_dataset(tables(tmp_path, labels="id,label,Split\n1,a,train\n2,b,valid\n1,b,TEST\n"), Data())
+    assert dataset.photos[["file_path", "class_id", "answer", "in_val"]].to_numpy().tolist() == [
+        ["train_images/1.jpg", "a", "", False],
+        ["train_images/2.jpg", "b", "", True],
+        ["test_images/1.jpg", "", "b", False],
+    ]
+
+
+def test_our_folds_file_reads_back_whatever_the_paths(own):
+    photos(own.data, [f"{name}/{number}.jpg" for name in (" Adder", "-x", "@y") for number in range(3)])
+    own.run("priors")
+    (own.data / "train.csv").write_text("path,label\n-x\\0.jpg,a\n@y\\0.jpg,b\n@y\\gone.jpg,b\n")
+    assert "1 missing" in own.run("priors", "--set", "data.max_bad_photos=0.5")
+
+
+@pytest.mark.parametrize(
+    ("submission", "code", "message"),
+    [
+        ("Id,Predicted\n1,adder\n2,krait\n", 0, "macro F1 1.0000"),
+        ("Id,krait,adder\n1,0.1,0.9\n2,0.6,0.4\n", 0, "macro F1 1.0000"),
+        ("Id,Predicted\n1,Adder\n2,krait\n", 2, "differ only in letter case"),
+        ("Id\n1\n2\n", 2, "no column class_id"),
+    ],
+)
+def test_score_reads_each_form_that_we_write(tmp_path, capsys, submission, code, message):
+    (tmp_path / "mine.csv").write_text(submission)
+    (tmp_path / "answers.csv").write_text("id,label\n1,adder\n2,krait\n")
+    assert main(["score", str(tmp_path / "mine.csv"), "--answers", str(tmp_path / "answers.csv")]) == code
+    assert message in "".join(capsys.readouterr())

@@ -75,7 +75,7 @@ def test_kept_counts_follow_the_maps_and_must_fit():
         create_network(tiny_model(size=96, head="pim", pim={"keep": [256, 128, 64, 32]}), 5, CPU)
 
 
-def test_every_parameter_learns_under_two_processes_and_each_head_is_scored(project):
+def test_every_parameter_learns_under_two_processes_and_each_head_is_scored(project, monkeypatch):
     member = {"backbone": "test_efficientnet", "size": 64, "head": "pim", "mixup": 0.8, "weight_decay": 0}
     extra = [*member_settings(**member), "members.tiny.pim.width=16", "hardware.card_batch=4"]
     finish(project.start("-m", "snakeclef", "run", extra=[*extra, "hardware.processes=2"]))
@@ -86,9 +86,10 @@ def test_every_parameter_learns_under_two_processes_and_each_head_is_scored(proj
     scores = project.report()["models"][0]["heads_by_photo"]["held_out"]
     assert list(scores) == [*heads, "top-1", "top-2", "top-3", "top-4", "top-5", "all"]
 
+    monkeypatch.setattr("snakeclef.stages.predicting.infer", lambda *_: pytest.fail("predicted again"))
     output = project.run("run", *extra, "members.tiny.pim.predict=combiner")
     assert "train: nothing to do" in output
-    newest = max(project.files("logits.parquet"), key=lambda path: path.stat().st_mtime)
+    (newest,) = project.files("logits-combiner.parquet")
     views = pd.read_parquet(newest.with_name("views")).query("head == 'combiner'").drop(columns=["view", "head"])
     expected = views.set_index("file_path").astype(float).groupby(level=0, sort=False).mean()
     np.testing.assert_allclose(pd.read_parquet(newest).set_index("file_path"), expected, atol=1e-6)

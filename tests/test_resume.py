@@ -7,7 +7,7 @@ import time
 import pytest
 import torch
 
-from helpers import PAPER_AUGMENTATION, finish, member_settings
+from helpers import PAPER_AUGMENTATION, finish, member_settings, read_text_table
 from snakeclef.stopping import Stop
 
 RANDOM = member_settings(backbone="test_resnet", drop_path=0.1, **PAPER_AUGMENTATION)
@@ -80,3 +80,24 @@ def test_a_compiled_run_resumes_and_predicts_uncompiled(project, monkeypatch):
     assert "resuming" in project.run()
     assert compiled == [1]
     assert all(name.startswith("backbone.") for name in project.weights())
+
+
+def test_an_interrupted_redo_goes_on_where_it_was(project, monkeypatch):
+    folds = member_settings(folds=[0, 1])
+    project.run("train", *folds)
+    project.run("train", "--redo", "train", *folds, stop_after(monkeypatch, 16), expect=1)
+    assert "Not trained" in project.refusal("predict", *folds)
+    output = project.run("train", "--redo", "train", *folds)
+    assert "tiny (fold 1): resuming" in output
+    assert "Trained tiny (fold 0)" not in output
+    assert "nothing to do" in project.run("train", *folds)
+
+
+def test_a_submissions_models_and_file_outlive_later_runs(project, monkeypatch):
+    project.run()
+    first = project.submission()
+    project.run("train", *member_settings(epochs=9), stop_after(monkeypatch, 2), expect=1)
+    project.run("clean", "--unused")
+    assert project.weights()
+    project.run("run", "--data", str(project.data.rename(project.folder / "other")))
+    assert read_text_table(project.files("tiny.data.csv")[0]).equals(first)

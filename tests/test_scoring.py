@@ -44,8 +44,14 @@ def test_where_masks_veto_every_class_those_that_pass_the_most_remain():
 
 def test_smoothed_counts():
     photos = pd.DataFrame({"code": ["BR"]})
-    assert_allclose(prior(["code"], smoothing=1).factors(photos), [[3 / 4, 2 / 3, 1 / 2]])
-    assert_allclose(prior(["code"], smoothing=1, frequency_power=1).factors(photos), [[9 / 4, 4 / 3, 1 / 2]])
+    assert_allclose(prior(["code"], smoothing=1).factors(photos), [[3 / 4, 2 / 2, 1 / 2]])
+    assert_allclose(prior(["code"], smoothing=1, frequency_power=1).factors(photos), [[9 / 4, 4 / 2, 1 / 2]])
+
+
+def test_a_class_whose_places_are_withheld_is_not_vetoed():
+    # Without fold 0, class 20 has one photo, from nowhere. One of the three placed photos is from BR.
+    factors = prior(["code"], without_fold=0, iso_mapping=False).factors(pd.DataFrame({"code": ["BR"]}))
+    assert_allclose(factors, [[1.02 / 2.02, 1 / 3, 0.02 / 1.02]], rtol=1e-6)
 
 
 def test_a_held_out_photo_is_not_counted_in_its_own_prior():
@@ -89,7 +95,7 @@ def test_smoothed_priors_give_a_posterior_for_each_photo():
     result = combine(
         photos(("a", "1", "BR")), [source("m", a=[0.4, 0.3, 0.3])], {"m": 1}, {TEST: prior(["code"], smoothing=1)}
     )
-    assert_allclose(result.probabilities, [np.array([0.3, 0.2, 0.15]) / 0.65], rtol=1e-5)
+    assert_allclose(result.probabilities, [np.array([0.3, 0.3, 0.15]) / 0.75], rtol=1e-5)
 
 
 def test_an_allowed_class_wins_however_sure_the_model_is_and_no_photo_means_the_prior_alone():

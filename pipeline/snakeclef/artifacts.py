@@ -18,8 +18,9 @@ FORMAT = 1
 PACKAGE = Path(__file__).parent
 # Larger files are compared by size alone, so that a rerun with nothing to do is quick.
 REHASH_BYTES = 2**24
+ALSO_COSTLY = ("imaging.py", "settings.py", "scoring/heads.py", "stages/training.py", "stages/predicting.py")
 
-State = Literal["up to date", "not made", "inputs changed", "code changed"]
+State = Literal["up to date", "not made", "inputs changed", "code changed", "to be redone"]
 
 
 def fingerprint(*parts: object) -> str:
@@ -34,7 +35,7 @@ def file_digest(path: Path) -> str:
 @cache
 def source_digest(costly: bool) -> str:
     """The code behind weights and logits (`costly`), or behind everything else."""
-    pixels = {*PACKAGE.glob("vision/**/*.py"), PACKAGE / "imaging.py", PACKAGE / "settings.py"}
+    pixels = {*PACKAGE.glob("vision/**/*.py"), *(PACKAGE / name for name in ALSO_COSTLY)}
     files = pixels if costly else {file for file in PACKAGE.rglob("*.py") if "vision" not in file.parts[-3:-1]}
     return fingerprint([file_digest(file) for file in sorted(files)])
 
@@ -51,6 +52,11 @@ class Artifact:
     files: tuple[Path, ...]
     costly: bool = False
 
+    @property
+    def redo_mark(self) -> Path:
+        """There from a --redo until the files are renewed, so that an interrupted --redo goes on where it was."""
+        return self.manifest_path.with_suffix(".redo")
+
     def manifest(self) -> dict[str, Any]:
         """The stored manifest, or {} when there is none."""
         try:
@@ -64,6 +70,8 @@ class Artifact:
         manifest = self.manifest()
         if not manifest or not all(self.is_intact(file) for file in self.files):
             return "not made"
+        if self.redo_mark.exists():
+            return "to be redone"
         if manifest["key"] != self.key:
             return "inputs changed"
         return "up to date" if manifest["source"] == source_digest(self.costly) else "code changed"
@@ -94,6 +102,7 @@ class Artifact:
         facts["seconds"] = round(facts.get("seconds", 0) + time.monotonic() - started, 2)
         manifest = {"format": FORMAT, "key": self.key, "source": source_digest(self.costly), "files": files}
         write_json(self.manifest_path, manifest | facts)
+        self.redo_mark.unlink(missing_ok=True)
 
     def _name(self, file: Path) -> str:
         return os.path.relpath(file, self.manifest_path.parent)

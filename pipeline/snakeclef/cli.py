@@ -2,12 +2,14 @@
 
 import argparse
 import json
+import os
 import sys
 import time
+import traceback
 from collections.abc import Sequence
 from pathlib import Path
 
-from snakeclef.console import is_first_rank
+from snakeclef.console import is_first_rank, under_torchrun
 from snakeclef.errors import RunError, Stopped
 from snakeclef.stopping import interrupting_on_sigterm
 
@@ -24,6 +26,7 @@ STAGES = {
 SYSTEM_FAILURES = {
     "No space left": "The disk is full: make room.",
     "Disk quota exceeded": "The disk quota is used up: make room.",
+    "CUDA out of memory": "A card is full: free it, or choose a smaller size or backbone.",
     "closed by peer": "Another rank has stopped: see its message.",
     "reset by peer": "Another rank has stopped: see its message.",
 }
@@ -41,6 +44,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except Exception as error:
         told = f"{error} {error.__context__}"
         if not (advice := next((advice for sign, advice in SYSTEM_FAILURES.items() if sign in told), None)):
+            if under_torchrun():
+                traceback.print_exc()
+                os._exit(1)
             raise
         failure = RunError(f"{advice} All that was saved is whole, and the same command goes on from there.")
     if not is_first_rank():
@@ -48,6 +54,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if str(failure):
         # A loader's worker puts its traceback before the message.
         print(f"snakeclef: {str(failure).rpartition('errors.InputError: ')[2].strip()}", file=sys.stderr, flush=True)
+    if under_torchrun():
+        os._exit(failure.exit_code)  # An orderly exit would wait for the other ranks, which may wait for this one.
     return failure.exit_code
 
 
@@ -127,8 +135,9 @@ def _parser() -> argparse.ArgumentParser:
     explain.add_argument("--out", type=Path, required=True, metavar="FOLDER", help="where the sheets go")
     explain.set_defaults(action=_explain)
 
-    clean = commands.add_parser("clean", parents=[flags], help="delete caches and, if asked, models")
-    clean.add_argument("--unused", action="store_true", help="also delete the models that no recipe's latest run uses")
+    clean = commands.add_parser("clean", help="delete caches and, if asked, models, of every recipe")
+    clean.add_argument("--out", type=Path, default=Path(), metavar="DIR", help="holds runs/")
+    clean.add_argument("--unused", action="store_true", help="also delete the models that no report or latest run uses")
     clean.add_argument("--all", action="store_true", help="delete every model, score and cache in runs/")
     clean.set_defaults(action=_clean)
     return parser

@@ -13,6 +13,8 @@ MAX_PIXELS = 250_000_000
 # No format that runs a helper program (EPS) is opened.
 FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "HEIF", "AVIF", "BMP", "GIF")
 THUMBNAIL_SIDE = 12
+# What begins a piece of pixel data, and what must follow the last such piece.
+ENDINGS = {"JPEG": (b"\xff\xda", b"\xff\xd9"), "PNG": (b"IDAT", b"IEND")}
 
 pillow_heif.register_heif_opener()
 Image.MAX_IMAGE_PIXELS = None  # `open_photo` applies MAX_PIXELS, with a clearer message
@@ -40,7 +42,8 @@ def decode(content: bytes, least_side: int | None = None) -> Image.Image:
         photo.draft(None, (least_side, least_side))
     ImageOps.exif_transpose(photo, in_place=True)
     if photo.mode.startswith("I"):  # Pillow's own conversion clips 16-bit grey to white
-        photo = Image.fromarray((np.asarray(photo) >> 8).astype(np.uint8))
+        levels = np.asarray(photo)
+        photo = Image.fromarray((levels >> 8 * int(levels.max() > 255)).clip(0, 255).astype(np.uint8))
     if photo.has_transparency_data:
         photo = Image.alpha_composite(Image.new("RGBA", photo.size, "white"), photo.convert("RGBA"))
     return photo if photo.mode == "RGB" else photo.convert("RGB")
@@ -71,7 +74,7 @@ def check(path: Path) -> Check:
         return Check(problem="unreadable: not a photo")
     except Exception as error:  # Decoders raise many kinds of error on damaged files.
         return Check(problem=f"unreadable: {error}")
-    last_scan_is_open = header.format == "JPEG" and content.rfind(b"\xff\xd9") < content.rfind(b"\xff\xda")
-    problem = "truncated: used as far as it goes" if last_scan_is_open else ""
+    last_part, end = ENDINGS.get(header.format or "", (b"", b""))
+    problem = "truncated: used as far as it goes" if content.rfind(end) < content.rfind(last_part) else ""
     thumbnail = grey.resize((THUMBNAIL_SIDE, THUMBNAIL_SIDE), Image.Resampling.BILINEAR).tobytes()
     return Check(hashlib.sha256(content).hexdigest()[:16], min(header.size), problem, thumbnail)

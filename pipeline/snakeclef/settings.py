@@ -154,7 +154,7 @@ class Model(Settings):
     """The chance of a horizontal flip."""
     blur: float = Field(default=0.0, ge=0, le=1)
     """The chance of a Gaussian blur."""
-    randaugment: str = Field(default="", pattern=r"^(rand(-(m|n|mstd|mmax|inc)\d+(\.\d+)?)*)?$")
+    randaugment: str = Field(default="", pattern=r"^(rand(-(m|n|mmax|inc)\d+|-(mstd|p)\d+(\.\d+)?)*)?$")
     """timm's RandAugment, such as `rand-m9-mstd0.5-inc1`. Empty for none."""
     erasing: float = Field(default=0.0, ge=0, le=1)
     """The chance that a rectangle is replaced by noise."""

@@ -55,7 +55,7 @@ class Workspace:
         try:
             self.runs.mkdir(parents=True, exist_ok=True)
             handle = (self.runs / ".lock").open("w")
-        except (PermissionError, NotADirectoryError, FileExistsError) as error:
+        except OSError as error:
             raise InputError(
                 f"Cannot write to {self.root} ({error.strerror}). Name another folder with --out."
             ) from None
@@ -74,7 +74,10 @@ class Workspace:
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a draft path, which replaces `path` only once it is whole and on the disk."""
-    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    except (FileExistsError, NotADirectoryError, PermissionError) as error:
+        raise InputError(f"Cannot make the folder {path.parent} ({error.strerror}). Name another with --out.") from None
     draft = path.with_name(f".{path.name}.partial")
     try:
         yield draft

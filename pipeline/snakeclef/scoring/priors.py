@@ -51,7 +51,11 @@ class Prior:
             if settings.kind == "masks":
                 known = photos > 0
             else:
-                known = (photos + settings.smoothing) / (class_sizes + settings.smoothing)
+                placed = _matrix(counts[counts["fold"] != LISTED], field, classes)[1].sum(0)
+                known = (photos + settings.smoothing) / (placed + settings.smoothing)
+                # A class whose values are all withheld is taken to occur where photos do.
+                usual = photos.sum(1, keepdims=True) / max(1, photos.sum())
+                known = np.where((placed == 0) & (photos == 0), usual, known.clip(max=1))
             matrices[field] = np.vstack([known, np.ones(len(classes))]).astype(np.float32)
         return cls(settings, class_sizes, values, matrices)
 

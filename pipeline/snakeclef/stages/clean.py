@@ -2,6 +2,8 @@
 
 import json
 import shutil
+from contextlib import suppress
+from pathlib import Path
 
 from snakeclef.console import disk, say
 from snakeclef.workspace import Workspace, size_on_disk
@@ -15,6 +17,9 @@ def clean(workspace: Workspace, unused: bool = False, everything: bool = False) 
         used = {
             name for path in workspace.recipes.glob("*/recipe.json") for name in json.loads(path.read_bytes())["models"]
         }
+        for path in workspace.submissions.glob("*.json"):
+            with suppress(ValueError, KeyError, TypeError):  # not a report of ours
+                used |= {Path(model["folder"]).name for model in json.loads(path.read_bytes())["models"]}
         orphans = [folder for folder in sorted(workspace.models.glob("*")) if folder.name not in used]
         doomed = [workspace.cache, *(orphans if unused else [])]
         if everything:
@@ -27,4 +32,4 @@ def clean(workspace: Workspace, unused: bool = False, everything: bool = False) 
             say("Nothing to delete.")
         if orphans and not (unused or everything):
             size = disk(sum(map(size_on_disk, orphans)))
-            say(f"Kept {len(orphans)} models ({size}) that no recipe's latest run uses. clean --unused deletes them.")
+            say(f"Kept {len(orphans)} models ({size}) that no report or latest run uses. clean --unused deletes them.")

@@ -14,7 +14,7 @@ from snakeclef.scoring.metrics import class_scores
 from snakeclef.scoring.priors import Prior
 from snakeclef.settings import Outside
 from snakeclef.stages.run import Run
-from snakeclef.tables.scores import Block, block_rows, read_keys, read_scores, write_scores
+from snakeclef.tables.scores import Block, block_rows, check_columns, read_keys, read_scores, write_scores
 
 
 def ensemble(run: Run) -> bool:
@@ -49,20 +49,24 @@ def ensemble(run: Run) -> bool:
 def _sources(run: Run) -> list[Source]:
     files = [(job.member, job.scores.files[0]) for job in run.jobs]
     files += [(name, member.scores) for name, member in run.members.items() if isinstance(member, Outside)]
-    test = run.dataset.test.loc[run.dataset.test["usable"], "file_path"]
-    sources = []
-    for member, path in files:
-        file_paths = pd.Index(read_keys(path)["file_path"])
-        if file_paths.has_duplicates:
-            raise InputError(f"{path} has several rows for {file_paths[file_paths.duplicated()][0]}. Keep their mean.")
-        absent = test[file_paths.get_indexer(pd.Index(test)) < 0]
-        if len(absent) > run.recipe.data.max_bad_photos * len(test):
-            raise InputError(
-                f"{path} has no row for {len(absent):,} of the {len(test):,} test photos, such as {absent.iloc[0]}. "
-                "Write file_path as the test table does."
-            )
-        sources.append(Source(member, file_paths, _sound_logits(path, run.dataset.classes)))
-    return sources
+    return [open_source(run, member, path) for member, path in files]
+
+
+def open_source(run: Run, member: str, path: Path) -> Source:
+    check_columns(path, run.dataset.classes)
+    test, file_paths = (
+        run.dataset.test.loc[run.dataset.test["usable"], "file_path"],
+        pd.Index(read_keys(path)["file_path"]),
+    )
+    if file_paths.has_duplicates:
+        raise InputError(f"{path} has several rows for {file_paths[file_paths.duplicated()][0]}. Keep their mean.")
+    absent = test[file_paths.get_indexer(pd.Index(test)) < 0]
+    if len(absent) > run.recipe.data.max_bad_photos * len(test):
+        raise InputError(
+            f"{path} has no row for {len(absent):,} of the {len(test):,} test photos, such as {absent.iloc[0]}. "
+            "Write file_path just so."
+        )
+    return Source(member, file_paths, _sound_logits(path, run.dataset.classes))
 
 
 def _sound_logits(path: Path, classes: pd.Index) -> Iterator[np.ndarray]:

@@ -88,17 +88,18 @@ class Job:
     @cached_property
     def _photos_and_views(self) -> str:
         photos = table_digest(self.to_predict[["file_path", "digest"]])
-        return fingerprint(photos, self.model.view_names, self.model.crop_fraction, self.model.pim.predict)
+        return fingerprint(photos, self.model.view_names, self.model.crop_fraction)
 
     @property
     def scores(self) -> Artifact:
         key = fingerprint(self.weights.digest(), self._photos_and_views)
         folder = self.folder / f"scores-{key[:10]}"
-        files = folder / "logits.parquet", folder / "guesses.parquet"
-        return Artifact(folder / "logits.manifest.json", key, files, costly=True)
+        # Another choice of PIM's heads is pooled from the same views.
+        name = "logits" if self.model.pim.predict == "all" else f"logits-{self.model.pim.predict}"
+        files = folder / f"{name}.parquet", folder / "guesses.parquet"
+        return Artifact(folder / f"{name}.manifest.json", key, files, costly=True)
 
     def is_trained(self) -> bool:
-        """A checkpoint beside finished weights is a --redo that is still under way."""
         return self.weights.is_usable() and not self.checkpoint.exists()
 
     @cached_property

@@ -3,6 +3,7 @@
 import shutil
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -39,6 +40,9 @@ def _predict(job: Job, machine: Machine) -> None:
     began, scores, photos, views = time.monotonic(), job.scores, job.to_predict, job.model.view_names
     finished = scores.manifest_path.with_name("views")
     draft = finished.with_name(f".views-{source_digest(costly=True)}")
+    siblings = [replace(scores, manifest_path=path, files=()) for path in finished.parent.glob("*.manifest.json")]
+    if not scores.redo_mark.exists() and finished.is_dir() and any(other.state() == "up to date" for other in siblings):
+        draft = finished
     parts = {chunk[0]: draft / f"{chunk[0]:08d}.parquet" for chunk in chunks(len(photos))}
     work = [chunk for chunk in chunks(len(photos)) if not parts[chunk[0]].exists()]
     machine.world.barrier()
@@ -56,14 +60,19 @@ def _predict(job: Job, machine: Machine) -> None:
         with scores.making() as manifest:
             manifest["seconds"] = time.monotonic() - began
             _pool(list(parts.values()), job)
-            shutil.rmtree(finished, ignore_errors=True)
-            draft.mkdir(exist_ok=True)
-            draft.rename(finished)
+            if draft != finished:
+                for other in siblings:
+                    other.manifest_path.unlink(missing_ok=True)
+                shutil.rmtree(finished, ignore_errors=True)
+                draft.mkdir(exist_ok=True)
+                draft.rename(finished)
         say(f"Predicted {job.name}: {len(photos):,} photos x {len(views)} views in {duration(manifest['seconds'])}")
     machine.world.barrier()
 
 
 def _logits(job: Job, work: list[range], machine: Machine) -> Iterator[tuple[Chunk, np.ndarray]]:
+    if not work:
+        return iter(())
     model, views = job.model, job.model.view_names
     for view in views if model.frozen else ():
         Features.of(job.task, view).fill(job.to_predict, machine)

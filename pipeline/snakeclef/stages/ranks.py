@@ -1,15 +1,17 @@
-"""What the two costly stages share: starting torchrun, and saying when the code has moved on."""
+"""What the two costly stages share: torchrun, --redo, and saying when the code has moved on."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from snakeclef.artifacts import Artifact
-from snakeclef.console import say, some, under_torchrun
+from snakeclef.artifacts import Artifact, source_digest
+from snakeclef.console import is_first_rank, say, some, under_torchrun
 from snakeclef.errors import Reported
 from snakeclef.stages.host import visible_gpus
 from snakeclef.stages.opening import STARTED
 from snakeclef.stages.run import Run
+from snakeclef.workspace import write_text
 
 if TYPE_CHECKING:
     from snakeclef.vision.machine import Machine
@@ -27,7 +29,7 @@ def hand_over_to_torchrun(run: Run, stage: str) -> bool:
     while True:
         failed_before = _out_of_memory(run)
         try:
-            launch(processes, [stage, *run.flags, *[f"--redo={stage}"] * (stage in run.redo), "--lock-is-held"])
+            launch(processes, [stage, *run.flags, "--lock-is-held"])
             return True
         except Reported:
             if not _out_of_memory(run) - failed_before:
@@ -48,6 +50,22 @@ def machine_for(run: Run) -> "Machine":
 def wait_for_all_ranks(run: Run) -> None:
     if under_torchrun():
         machine_for(run).world.barrier()
+
+
+def begin_redo(run: Run, stage: str, artifacts: list[Artifact], drafts: Iterable[Path] = ()) -> None:
+    """Mark the artifacts and discard their drafts, unless this --redo was begun before, by the same code."""
+    source = source_digest(costly=True)
+    marks = [artifact.redo_mark for artifact in artifacts]
+    if (
+        stage in run.redo
+        and is_first_rank()
+        and not any(mark.exists() and mark.read_text() == source for mark in marks)
+    ):
+        for draft in drafts:
+            draft.unlink(missing_ok=True)
+        for mark in marks:
+            write_text(mark, source)
+    wait_for_all_ranks(run)
 
 
 def warn_of_older_code(stage: str, artifacts: dict[str, Artifact]) -> None:

@@ -17,7 +17,7 @@ from snakeclef.stages.job import Job
 from snakeclef.stopping import Stop
 from snakeclef.tables.checking import with_checks, without_checks
 from snakeclef.tables.dataset import Dataset, table_digest
-from snakeclef.tables.folds import read_folds
+from snakeclef.tables.folds import read_folds, without_split_copies
 from snakeclef.tables.layouts import read_dataset
 from snakeclef.workspace import Workspace
 
@@ -111,7 +111,10 @@ class Run:
     @cached_property
     def train(self) -> pd.DataFrame:
         """The usable training photos, with their folds."""
-        train = self.dataset.train.assign(fold=read_folds(self.folds_file, self.dataset.train))
+        folds = read_folds(self.folds_file, self.dataset.train)
+        if self.recipe.folds.file:
+            folds = without_split_copies(folds, self.dataset.train)
+        train = self.dataset.train.assign(fold=folds)
         return train[train["usable"]]
 
     @cached_property

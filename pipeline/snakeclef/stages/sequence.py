@@ -1,5 +1,6 @@
 """Run stages in order."""
 
+import os
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 
@@ -19,11 +20,14 @@ STAGES: dict[str, Callable[[Run], bool]] = {
     stage.__name__: stage for stage in (prepare, folds, train, predict, priors, ensemble, submit)
 }
 COSTLY = ("train", "predict")
+# run_all.sh gives each stage the same flags, and a --redo is meant for one of them.
+ONE_OF_SEVEN = "SNAKECLEF_ONE_OF_SEVEN"
 
 
 def run_stages(run: Run, wanted: Sequence[str], lock_is_held: bool = False) -> None:
     """A cheap stage before the wanted ones is brought up to date too; a costly one is never started unasked."""
-    run.redo &= set(wanted)
+    if os.environ.get(ONE_OF_SEVEN):
+        run.redo &= set(wanted)
     last = max(list(STAGES).index(name) for name in wanted)
     with run.workspace.locked() if is_first_rank() and not lock_is_held else nullcontext():
         for name in list(STAGES)[: last + 1]:

@@ -19,12 +19,12 @@ def submit(run: Run) -> bool:
     if run.is_done("submit", run.submission):
         return False
     report, csv = run.submission.files[0], run.submission_csv
-    with run.submission.making():
+    _set_aside_another_datas(run)
+    with run.submission.making() as manifest:
+        manifest["data"] = run.data_name
         answers, cells = _answers(run)
         if len(answers):
             write_submission(csv, run.dataset, cells)
-        else:
-            csv.unlink(missing_ok=True)  # an earlier data set's, which this report does not describe
         write_json(report, facts := _report(run, answers))
     if len(answers):
         synthetic = " of SYNTHETIC data" * run.is_synthetic
@@ -34,6 +34,15 @@ def submit(run: Run) -> bool:
     if "accuracy" in (test := facts["test"]):
         say(f"On the test labels: top-1 accuracy {test['accuracy']:.4f}, macro F1 {test['macro_f1']:.4f}")
     return True
+
+
+def _set_aside_another_datas(run: Run) -> None:
+    """A submission is named for its recipe alone. One for other data, or for a test set that is gone, is kept."""
+    earlier = run.submission.manifest().get("data", run.data_name)
+    if earlier != run.data_name or (run.dataset.test.empty and run.submission_csv.exists()):
+        for path in (run.submission_csv, run.submission.files[0]):
+            if path.exists():
+                say(f"Kept the earlier {path.name} as {path.replace(path.with_stem(f'{run.name}.{earlier}')).name}")
 
 
 def _answers(run: Run) -> tuple[pd.Series, pd.DataFrame]:

@@ -5,7 +5,7 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from snakeclef.artifacts import fingerprint, source_digest
+from snakeclef.artifacts import fingerprint
 from snakeclef.console import duration, say
 from snakeclef.errors import CardIsFull, RunError, Stopped
 from snakeclef.stages.cost import say_cost
@@ -13,7 +13,6 @@ from snakeclef.stages.job import Job
 from snakeclef.stages.ranks import machine_for
 from snakeclef.stages.run import Run
 from snakeclef.vision import loop
-from snakeclef.vision.checkpoint import load_checkpoint
 from snakeclef.vision.features import Features
 from snakeclef.vision.frozen import CachedFeed, fit_head
 from snakeclef.vision.loading import PhotoFeed
@@ -21,7 +20,6 @@ from snakeclef.vision.machine import Machine
 from snakeclef.vision.photos import Pack
 from snakeclef.vision.trial import Trial, free_memory, try_member
 from snakeclef.vision.weights import Weights, save_weights
-from snakeclef.workspace import write_text
 
 
 def train_jobs(run: Run, jobs: list[Job]) -> None:
@@ -52,10 +50,6 @@ def _tune(run: Run, job: Job, trial: Trial, machine: Machine, reserved: float, s
     world = machine.world
     pack = Pack.plan(run.workspace.cache, job.labelled, job.model)
     with world.first_rank_first():
-        # An interrupted --redo resumes, unless the code has changed since.
-        may_restart = "train" in run.redo and job.checkpoint.exists()
-        if may_restart and load_checkpoint(job.checkpoint)[0].source != source_digest(costly=True):
-            job.checkpoint.unlink()
         if pack and not world.rank and pack.has_room(reserved):
             pack.write(run.data, run.stop)
     if pack and pack.bytes_to_write():
@@ -63,7 +57,7 @@ def _tune(run: Run, job: Job, trial: Trial, machine: Machine, reserved: float, s
         pack = None
     compiled = machine.compiles(trial.training * len(job.train) * job.model.epochs)
     feed = CachedFeed(job.task) if job.model.frozen else PhotoFeed(job.task, pack)
-    marks = {way: job.too_large / fingerprint(machine.describe(), way) for way in trial.batchings}
+    marks = {way: job.too_large / fingerprint(world.card_bytes, way) for way in trial.batchings}
     untried = [way for way, mark in marks.items() if not mark.exists()]
     world.barrier()
     for batching in untried:
@@ -73,7 +67,8 @@ def _tune(run: Run, job: Job, trial: Trial, machine: Machine, reserved: float, s
             )
             break
         except CardIsFull:
-            write_text(marks[batching], "")
+            job.too_large.mkdir(parents=True, exist_ok=True)
+            marks[batching].touch()
             if world.size > 1:
                 raise  # The other ranks are waiting inside the step, so all must start again.
         say(f"{job.name}: out of memory with {batching.card_batch} photos a card. Going on with fewer, same total.")

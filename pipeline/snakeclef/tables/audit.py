@@ -64,7 +64,8 @@ def describe(facts: dict[str, Any], dataset: Dataset, problems: pd.DataFrame, li
         )
     lines.append(
         f"classes: {facts['classes']:,}, with {sizes['least']:,} to {sizes['most']:,} photos "
-        f"(median {sizes['median']:g}); tail: {facts['tail_classes']:,} have under {TAIL_PHOTOS}"
+        f"(median {sizes['median']:g}); tail: {facts['tail_classes']:,} have under {TAIL_PHOTOS}; "
+        f"such as {some(dataset.classes[:3])}"
     )
     if facts["classes_without_photos"]:
         lines.append(f"classes with no usable photo: {some(facts['classes_without_photos'])}")

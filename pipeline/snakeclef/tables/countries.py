@@ -42,7 +42,7 @@ def read_ranges(path: Path, species: pd.DataFrame) -> tuple[pd.DataFrame, list[s
 
 
 def is_known_code(code: str) -> bool:
-    return code in _codes().values()
+    return len(code) == 2 and country_code(code) == code
 
 
 def _letters(name: str) -> str:

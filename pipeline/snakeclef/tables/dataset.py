@@ -1,6 +1,7 @@
 """The one photo table that every layout becomes."""
 
 import hashlib
+import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -29,6 +30,7 @@ OWN_COLUMNS = (
     "problem",
     "usable",
 )
+THEIRS = " (metadata)"
 
 
 class Submission(NamedTuple):
@@ -80,9 +82,26 @@ class Dataset:
         """The metadata column that a setting names."""
         metadata = [name for name in self.photos.columns if name not in OWN_COLUMNS]
         for name in metadata:
-            if plain(name) == plain(wanted):
+            if plain(name.removesuffix(THEIRS)) == plain(wanted):
                 return name
         raise InputError(f"{setting} names the column {wanted!r}, but the data's columns are {some(metadata, 20)}.")
+
+
+def metadata_name(header: str) -> str:
+    """A user's column may be called `location`, as one of ours is."""
+    return header + THEIRS if header in (*OWN_COLUMNS, "observation_id", "label", "fold") else header
+
+
+def refuse_near_twins(labels: Iterable[str], source: object) -> None:
+    """`Adder` and `adder` are almost surely one class, but labels come back as given. `A` and `a` may be letters."""
+    seen: dict[str, str] = {}
+    for label in labels:
+        folded = " ".join(unicodedata.normalize("NFC", label).casefold().split()).removesuffix(".0")
+        if (other := seen.setdefault(folded, label)) != label and len(label + other) > 2:
+            raise InputError(
+                f"{source}: the labels {other!r} and {label!r} differ only in letter case, spaces or how they are "
+                "stored. Write them alike, or give them different names."
+            )
 
 
 def by_photo(folder: Path, layout: str, rows: pd.DataFrame, notes: list[str]) -> Dataset:

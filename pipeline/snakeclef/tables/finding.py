@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import pandas as pd
@@ -31,6 +32,14 @@ SIZE_PREFERENCE = {
 
 def is_clutter(name: str) -> bool:
     return name.startswith(".") or name.lower() in ("__macosx", "thumbs.db", "desktop.ini", "@eadir")
+
+
+@cache
+def split_of(folder_name: str) -> str | None:
+    """`Train`, `training_set` and `seg_train` are all train."""
+    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+", folder_name)
+    splits = {SPLIT_NAMES.get(word.lower().removesuffix("set")) for word in words} - {None}
+    return splits.pop() if len(splits) == 1 else None
 
 
 def holds_anything(folder: Path) -> bool:

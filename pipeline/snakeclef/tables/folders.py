@@ -1,5 +1,6 @@
 """A folder for each class, with or without train, val and test above it."""
 
+from collections import defaultdict
 from pathlib import Path
 
 import pandas as pd
@@ -7,29 +8,31 @@ import pandas as pd
 from snakeclef.console import some
 from snakeclef.errors import InputError
 from snakeclef.tables.dataset import Dataset, by_photo
-from snakeclef.tables.finding import SPLIT_NAMES
+from snakeclef.tables.finding import split_of
 
 
 def read_folders(folder: Path, locations: list[str]) -> Dataset:
     """`locations`: every photo under `folder`."""
     wrapper = _common_folders(locations)
-    paths = [location.split("/")[wrapper:] for location in locations]
-    tops = {path[0] for path in paths if len(path) > 1}
-    has_splits = any(SPLIT_NAMES.get(top.lower()) == "train" for top in tops)
-    rows, loose = [], []
-    for location, path in zip(locations, paths, strict=True):
-        split = SPLIT_NAMES.get(path[0].lower()) if len(path) > 1 else None
-        if has_splits and not split and len(path) > 1:
-            raise InputError(
-                f"{folder} has a train folder, and beside it {path[0]!r}, which is not val or test. "
-                "Move it into one of them, or out of the data folder."
-            )
-        below = path[1:] if split else path
-        label = below[0] if len(below) > 1 else ""
-        if label or split == "test":
-            rows.append((location, location, split or "train", label))
-        else:
-            loose.append(location)
+    if wrapper and split_of(locations[0].split("/")[wrapper - 1]) == "train":
+        wrapper -= 1
+    by_top: dict[str, list[str]] = defaultdict(list)
+    for location in locations:
+        top, *below = location.split("/")[wrapper:]
+        by_top[top if below else ""].append(location)
+    rows, loose = [], by_top.pop("", [])
+    has_splits = _has_splits(folder, by_top, wrapper)
+    for top, theirs in by_top.items():
+        split, depth = (split_of(top), wrapper + 1) if has_splits else ("train", wrapper)
+        # Kaggle doubles its folders: train/train/<class>.
+        while has_splits and depth < _common_folders(theirs) and split_of(theirs[0].split("/")[depth]) == split:
+            depth += 1
+        for location in theirs:
+            label, *below = location.split("/")[depth:]
+            if below or split == "test":
+                rows.append((location, location, split, label if below else ""))
+            else:
+                loose.append(location)
     photos = pd.DataFrame(rows, columns=["observation_id", "location", "split", "label"], dtype=str)
     if photos["label"][photos["split"] != "test"].nunique() < 2:
         raise InputError(
@@ -42,6 +45,28 @@ def read_folders(folder: Path, locations: list[str]) -> Dataset:
         photos.loc[is_test, "label"] = ""
     notes = [f"{len(loose):,} photos are in no class's folder, and are left out: {some(loose, 3)}"] * bool(loose)
     return by_photo(folder, "a folder for each class", photos, notes)
+
+
+def _has_splits(folder: Path, by_top: dict[str, list[str]], depth: int) -> bool:
+    """Whether the top folders are splits, or classes. A class called `train` holds its photos itself."""
+    inner = {
+        top: {path[depth + 1] for location in theirs if len(path := location.split("/")) > depth + 2}
+        for top, theirs in by_top.items()
+    }
+    strangers = [top for top in by_top if not split_of(top)]
+    if any(split_of(top) == "train" and inner[top] for top in by_top):
+        if strangers:
+            raise InputError(
+                f"{folder} has a train folder, and beside it {strangers[0]!r}, which is not val or test. "
+                "Move it into one of them, or out of the data folder."
+            )
+        return True
+    if len(inner) > 1 and len(shared := set.intersection(*inner.values())) >= len(inner):
+        raise InputError(
+            f"{folder}: {some(inner)} all hold the folders {some(sorted(shared), 3)}, so either could be the classes. "
+            "Name the upper ones train, val and test, or move the class folders into one called train."
+        )
+    return False
 
 
 def _common_folders(locations: list[str]) -> int:

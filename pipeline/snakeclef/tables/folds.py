@@ -76,10 +76,12 @@ def read_folds(path: Path, train: pd.DataFrame) -> np.ndarray:
     table = read_table(path, {"file_path": ("file_path", "image_path"), "fold": ("fold", "kfold")})
     whole = table["fold"].str.fullmatch(r"(-1|\d{1,4})([.,]0+)?")
     refuse_rows(path, table["fold"], ~whole, "is not a fold. Write a whole number from 0, or -1 to always train")
-    table = table.assign(file_path=as_paths(table["file_path"]), fold=as_ids(path, table["fold"]).astype(int))
+    table = table.assign(
+        file_path=as_paths(table["file_path"]).str.strip(), fold=as_ids(path, table["fold"]).astype(int)
+    )
     table = table.drop_duplicates(["file_path", "fold"])
     refuse_rows(path, table["file_path"], table["file_path"].duplicated(), "is in two folds. Keep one of its rows")
-    place = pd.Index(table["file_path"]).get_indexer(pd.Index(train["file_path"]))
+    place = pd.Index(table["file_path"]).get_indexer(pd.Index(train["file_path"].str.strip()))
     if (place < 0).any():
         raise InputError(
             f"{path} lacks {(place < 0).sum():,} training photos, such as {train['file_path'][place < 0].iloc[0]}. "
@@ -92,3 +94,9 @@ def read_folds(path: Path, train: pd.DataFrame) -> np.ndarray:
     complaint = "is not in the fold of its observation's other photos, which would leak. Give them one fold"
     refuse_rows(path, rows["file_path"], apart, complaint)
     return folds
+
+
+def without_split_copies(folds: np.ndarray, train: pd.DataFrame) -> np.ndarray:
+    """Whoever made a folds file could not see the copies. Those in two folds always train, and so are never scored."""
+    spread = pd.Series(folds).groupby(link_groups(train, "observation_id")).transform("nunique")
+    return np.where(spread > 1, ALWAYS_TRAINS, folds)

@@ -9,14 +9,16 @@ import pandas as pd
 from snakeclef.errors import InputError
 from snakeclef.settings import Data
 from snakeclef.tables.countries import is_known_code
-from snakeclef.tables.dataset import OWN_COLUMNS, Dataset, Submission, by_photo
-from snakeclef.tables.finding import SPLIT_NAMES, Survey
-from snakeclef.tables.locating import Locator
+from snakeclef.tables.dataset import Dataset, Submission, by_photo, metadata_name
+from snakeclef.tables.finding import SPLIT_NAMES, Survey, split_of
+from snakeclef.tables.locating import Locator, split_of_photo
 from snakeclef.tables.reading import (
     UNKNOWN,
     as_ids,
     as_metadata,
+    as_paths,
     find_headers,
+    is_blank,
     plain,
     read_columns,
     refuse_empty,
@@ -31,7 +33,8 @@ LABEL_HEADERS = (
     "label", "labels", "class_id", "class", "target", "category_id", "category", "label_id", "class_name", "species",
     "species_id", "species_name", "scientific_name", "binomial_name", "taxon", "taxon_id", "breed",
 )  # fmt: skip
-OBSERVATION_HEADERS = ("observation_id", "observation", "obs_id")
+OBSERVATION_HEADERS = ("observation_id", "obs_id")
+SPLIT_HEADERS = ("split", "subset", "set", "data_set", "partition")
 TABLE_ENDINGS = ("", "labels", "metadata", "data")
 
 
@@ -52,13 +55,15 @@ class Headers(NamedTuple):
 def find_tables(survey: Survey) -> dict[str, Path]:
     """By split, and the sample submission as `sample`. Empty when there is no training table."""
     names = {start + end: split for start, split in SPLIT_NAMES.items() for end in TABLE_ENDINGS}
-    names |= {"labels": "train", "samplesubmission": "sample", "submissionformat": "sample"}
+    names |= {"labels": "labels", "samplesubmission": "sample", "submissionformat": "sample"}
     found: dict[str, Path] = {}
     for file in survey.files:
         if file.suffix.lower() in (".csv", ".tsv") and (role := names.get(plain(file.stem))):
             if role in found and file.parent == found[role].parent:
                 raise InputError(f"Both {found[role]} and {file.name} could be the {role} table. Move one away.")
             found.setdefault(role, file)
+    if labels := found.pop("labels", None):  # beside a train.csv, it only lists the classes
+        found.setdefault("train", labels)
     return found if "train" in found else {}
 
 
@@ -76,6 +81,7 @@ def read_kaggle(survey: Survey, paths: dict[str, Path], locations: list[str], se
         for split, path in paths.items()
         if split != "sample"
     }
+    tables, paths = _follow_split_column(tables, paths)
     if sample is not None and "test" not in tables:  # its labels are placeholders
         tables["test"], paths = sample.iloc[:, :1], paths | {"test": paths["sample"]}
         headers = headers._replace(photo=(*headers.photo, *find_headers(tables["test"], ids)))
@@ -99,6 +105,23 @@ def read_kaggle(survey: Survey, paths: dict[str, Path], locations: list[str], se
     )
 
 
+def _follow_split_column(
+    tables: dict[str, pd.DataFrame], paths: dict[str, Path]
+) -> tuple[dict[str, pd.DataFrame], dict[str, Path]]:
+    """One table may hold every split, and its test rows must not train."""
+    table, path = tables["train"], paths["train"]
+    for header in find_headers(table, SPLIT_HEADERS):
+        splits = table[header].map(split_of)
+        if splits.isin(["val", "test"]).any():
+            refuse_rows(path, table[header], splits.isna(), "is not train, val or test")
+            refuse_rows(
+                path, table[header], splits.isin(tables.keys() - {"train"}), "has a table of its own too. Keep one"
+            )
+            parts = {split: table[splits == split] for split in {"train", *splits}}
+            return tables | parts, paths | dict.fromkeys(parts, path)
+    return tables, paths
+
+
 def _rows(
     path: Path,
     table: pd.DataFrame,
@@ -113,15 +136,17 @@ def _rows(
     rows["label"] = next((as_ids(path, table[header]) for header in find_headers(table, [label])), "")
     if split != "test":
         refuse_empty(path, rows["label"])
+        if rows["label"][~(blank := is_blank(rows["label"]))].str.isdecimal().all():
+            refuse_rows(path, rows["label"], blank, "is not a number, as the others are. Fill it in, or delete the row")
         photos = rows.drop_duplicates(["location", "label"])["location"].rename("the photo")
         refuse_rows(path, photos, photos.duplicated(), "has another label in an earlier row. Keep one")
     rows["observation_id"] = rows["location"]
     for header in find_headers(table, headers.observation)[:1]:
-        rows["observation_id"] = as_ids(path, table[header]).replace("", None).fillna(rows["location"])
-    used = find_headers(table, (*PHOTO_HEADERS, *headers.photo, *headers.label, *headers.observation, *OWN_COLUMNS))
+        rows["observation_id"] = as_ids(path, table[header]).mask(is_blank, rows["location"])
+    used = find_headers(table, (*headers.photo, label, *headers.observation))
     for header in [header for header in table.columns if header not in used]:
-        name = spellings.get(plain(header), header)
-        rows[name] = as_metadata(path, table[header].rename(name))
+        name = metadata_name(spellings.get(plain(header), header))
+        rows[name] = as_metadata(table[header].rename(name))
     return rows
 
 
@@ -149,16 +174,12 @@ def _photo_rows(path: Path, table: pd.DataFrame, split: str, headers: list[str],
             "Unpack them there, or name their column: --set data.photo_column=NAME"
         )
     found = locator.locate(path, cells, split)
-    return pd.DataFrame({"location": found.mask(found == "", cells), "split": split})
+    return pd.DataFrame({"location": found.mask(found == "", as_paths(cells)), "split": split})
 
 
 def _unlisted_test_photos(locations: list[str], parts: dict[str, pd.DataFrame]) -> pd.DataFrame:
     listed = {location for rows in parts.values() for location in rows["location"].tolist()}
-    test = [
-        location
-        for location in locations
-        if location not in listed and any(plain(name) in ("test", "testimages") for name in location.split("/")[:-1])
-    ]
+    test = [location for location in locations if location not in listed and split_of_photo(location) == "test"]
     return pd.DataFrame({"location": test, "observation_id": test, "split": "test", "label": ""}, dtype=str)
 
 
@@ -166,8 +187,8 @@ def _default_fields(dataset: Dataset) -> tuple[str, ...]:
     """`code`, if it holds countries: a species' code would give the label away. Only if the test photos have it."""
     if "code" not in dataset.photos or (len(dataset.test) and (dataset.test["code"] == UNKNOWN).all()):
         return ()
-    codes = dataset.train["code"][lambda code: code != UNKNOWN].unique()
-    return ("code",) if sum(map(is_known_code, codes)) > 0.9 * len(codes) else ()
+    codes = dataset.train["code"][lambda code: code != UNKNOWN].value_counts()
+    return ("code",) if codes[codes.index.map(is_known_code).to_numpy(bool)].sum() > 0.8 * codes.sum() else ()
 
 
 def _follow_sample(

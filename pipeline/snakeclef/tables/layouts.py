@@ -1,14 +1,11 @@
 """Choose the reader for a data folder."""
 
-import unicodedata
 from pathlib import Path
-
-import pandas as pd
 
 from snakeclef.errors import InputError
 from snakeclef.settings import Data
 from snakeclef.tables.birds import read_birds
-from snakeclef.tables.dataset import Dataset
+from snakeclef.tables.dataset import Dataset, refuse_near_twins
 from snakeclef.tables.finding import Survey, list_photos, survey
 from snakeclef.tables.folders import read_folders
 from snakeclef.tables.kaggle import find_tables, read_kaggle
@@ -24,7 +21,7 @@ def read_dataset(folder: Path, settings: Data, needs_photos: bool = True) -> Dat
             f"The labels in {folder} make {len(dataset.classes):,} classes, and 2 to {MAX_CLASSES:,} are allowed. "
             "Check which column or folders hold them."
         )
-    _refuse_near_twins(pd.Series([*dataset.classes, *dataset.test["answer"].unique()]).drop_duplicates(), folder)
+    refuse_near_twins([*dataset.classes, *dataset.test["answer"].unique()], folder)
     return dataset
 
 
@@ -37,15 +34,3 @@ def _read(found: Survey, settings: Data, needs_photos: bool) -> Dataset:
     if not locations and (needs_photos or not tables):
         raise InputError(f"{found.folder} holds no photos. {found.unpack_hint()}")
     return read_kaggle(found, tables, locations, settings) if tables else read_folders(found.folder, locations)
-
-
-def _refuse_near_twins(labels: pd.Series, folder: Path) -> None:
-    """`Adder` and `adder` are almost surely one class, but labels come back as given. `A` and `a` may be letters."""
-    folded = labels.map(lambda label: " ".join(unicodedata.normalize("NFC", label).casefold().split()))
-    twins = folded.duplicated() & (labels.str.len() > 1)
-    if twins.any():
-        one, other = labels[folded == folded[twins].iloc[0]][:2]
-        raise InputError(
-            f"{folder}: the labels {one!r} and {other!r} differ only in letter case, spaces or an accent's encoding. "
-            "Write them alike, or give them different names."
-        )

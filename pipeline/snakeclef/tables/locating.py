@@ -7,15 +7,16 @@ from pathlib import Path
 
 import pandas as pd
 
+from snakeclef.tables.finding import split_of
 from snakeclef.tables.reading import as_paths, refuse_rows
 
 AMBIGUOUS = "\0"
-SPLIT_HINTS = ("train", "val", "test")
 
 
 class Locator:
     def __init__(self, locations: list[str]) -> None:
         self.locations = locations
+        self.splits = {split_of_photo(location) for location in locations}
         self._by_ending = cache(self._index)
 
     def locate(self, table: Path, cells: pd.Series, split: str) -> pd.Series:
@@ -33,8 +34,22 @@ class Locator:
         # A path from another machine shares only its end with ours.
         for depth in range(len(parts), 0, -1) if cell.startswith(("/", "..")) or ":" in parts[0] else [len(parts)]:
             if matches := self._by_ending(depth).get("/".join(parts[-depth:])):
-                return _choose(matches, cell, split)
+                return self._choose(matches, cell, split)
         return ""
+
+    def _choose(self, matches: list[str], cell: str, split: str) -> str:
+        """train/1.jpg and test/1.jpg both answer to `1`. The table's split decides, even if its own is missing."""
+        if cell in matches:
+            return cell
+        if "/" not in cell and {"train", "test"} <= self.splits:
+            foreign = ("train", "val") if split == "test" else ("test",)
+            matches = [match for match in matches if split_of_photo(match) not in foreign]
+        for wanted in (split, None):
+            if len(matches) > 1:
+                matches = [match for match in matches if split_of_photo(match) == wanted] or matches
+        if len(matches) > 1:
+            matches = [match for match in matches if cell in match] or matches
+        return AMBIGUOUS if len(matches) > 1 else "".join(matches)
 
     def _index(self, depth: int) -> dict[str, list[str]]:
         index = defaultdict(list)
@@ -46,19 +61,8 @@ class Locator:
         return index
 
 
-def _choose(matches: list[str], cell: str, split: str) -> str:
-    """train/1.jpg and test/1.jpg both answer to `1`, and the table's own split decides."""
-    if cell in matches:
-        return cell
-    if len(matches) > 1:
-        matches = (
-            [match for match in matches if split in match.rpartition("/")[0].lower()]
-            or [match for match in matches if not any(hint in match.rpartition("/")[0].lower() for hint in SPLIT_HINTS)]
-            or matches
-        )
-    if len(matches) > 1:
-        matches = [match for match in matches if cell in match] or matches
-    return matches[0] if len(matches) == 1 else AMBIGUOUS
+def split_of_photo(location: str) -> str | None:
+    return next(filter(None, map(split_of, reversed(location.split("/")[:-1]))), None)
 
 
 def _fold(path: str) -> str:

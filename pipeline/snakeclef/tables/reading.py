@@ -21,9 +21,10 @@ MAX_BYTES = 2**31
 HEADER_SEARCH_LINES = 30
 FORMULA = r"[=+\-@]"
 UNKNOWN = "unknown"
+BLANKS = ("", UNKNOWN, "na", "n/a", "#n/a", "nan", "null", "none")
 FLAGS = dict.fromkeys(("true", "t", "yes", "y", "1", "1.0"), "True")
 FLAGS |= dict.fromkeys(("false", "f", "no", "n", "0", "0.0"), "False")
-FLAGS |= dict.fromkeys(("", UNKNOWN, "na", "n/a", "nan", "null", "none"), UNKNOWN)
+FLAGS |= dict.fromkeys(BLANKS, UNKNOWN)
 
 
 def plain(header: str) -> str:
@@ -101,11 +102,16 @@ def refuse_empty(path: Path, column: pd.Series) -> None:
     refuse_rows(path, column, column == "", "is empty. Fill it in, or delete the row")
 
 
+def is_blank(column: pd.Series) -> pd.Series:
+    """What programs write for nothing. Not for every column: `NA` is also a country."""
+    return column.str.lower().isin(BLANKS)
+
+
 def as_ids(path: Path, column: pd.Series) -> pd.Series:
     """Ids stay text, but whole numbers lose the `.0` that a spreadsheet gave them."""
     rounded = column.str.fullmatch(r"\d[.,]\d+E\+\d+")
     refuse_rows(path, column, rounded, "has lost digits in a spreadsheet. Save the column as text")
-    if column.str.fullmatch(r"(-?\d+([.,]0{1,2})?)?").all():
+    if (column.str.fullmatch(r"-?\d+([.,]0{1,2})?") | is_blank(column)).all():
         return column.str.replace(r"[.,]0+$", "", regex=True)
     return column
 
@@ -120,9 +126,9 @@ def as_paths(column: pd.Series) -> pd.Series:
     return column.str.replace("\\", "/", regex=False).str.removeprefix("./")
 
 
-def as_metadata(path: Path, column: pd.Series) -> pd.Series:
+def as_metadata(column: pd.Series) -> pd.Series:
     if column.name == "endemic":
-        return as_flags(path, column)
+        return column.str.lower().map(FLAGS).fillna(column)
     values = column.str.upper() if column.name == "code" else column
     return values.mask(column.str.lower().isin(["", UNKNOWN]), UNKNOWN)
 

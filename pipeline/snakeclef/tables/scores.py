@@ -59,6 +59,10 @@ def read_scores(path: Path, classes: pd.Index, keys: tuple[str, ...] = ("file_pa
         yield _keys(batch.select(keys)), by_class.T
 
 
+def check_columns(path: Path, classes: pd.Index) -> None:
+    _open(path, ["file_path", *_headers(classes)])
+
+
 def read_keys(path: Path, keys: tuple[str, ...] = ("file_path",)) -> pd.DataFrame:
     return _keys(_open(path, list(keys)).read(list(keys)))
 

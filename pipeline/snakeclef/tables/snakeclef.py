@@ -8,14 +8,16 @@ import pandas as pd
 from snakeclef.console import some
 from snakeclef.errors import InputError
 from snakeclef.tables.countries import read_ranges
-from snakeclef.tables.dataset import OWN_COLUMNS, Dataset, Submission
+from snakeclef.tables.dataset import Dataset, Submission, metadata_name
 from snakeclef.tables.finding import Survey
 from snakeclef.tables.reading import (
     UNKNOWN,
     Columns,
+    as_flags,
     as_ids,
     as_metadata,
     as_paths,
+    is_blank,
     read_table,
     refuse_rows,
 )
@@ -86,14 +88,15 @@ def _read_photos(path: Path, split: str) -> pd.DataFrame:
     required = {**PHOTO, **LABEL} if split == "train" else PHOTO
     table = read_table(path, required, METADATA)
     kept = [*required, "name"] if split == "train" else [*required]
-    table = table.drop(columns=[name for name in OWN_COLUMNS if name in table and name not in kept])
+    table = table.rename(columns={name: metadata_name(name) for name in table.columns if name not in kept})
     for name in table.columns:
         if name in ("observation_id", "class_id"):
+            refuse_rows(path, table[name], is_blank(table[name]), "is not an id. Fill it in, or delete the row")
             table[name] = as_ids(path, table[name])
         elif name == "file_path":
             table[name] = as_paths(table[name])
         elif name != "name":
-            table[name] = as_metadata(path, table[name])
+            table[name] = as_flags(path, table[name]) if name == "endemic" else as_metadata(table[name])
     if "name" not in table:
         table["name"] = table.get("class_id", "")
     return table

@@ -6,12 +6,13 @@ import pandas as pd
 
 from snakeclef.console import some
 from snakeclef.errors import InputError, RunError
-from snakeclef.tables.dataset import Dataset
+from snakeclef.tables.dataset import Dataset, refuse_near_twins
 from snakeclef.tables.kaggle import LABEL_HEADERS, OBSERVATION_HEADERS, PHOTO_HEADERS
-from snakeclef.tables.reading import Columns, as_ids, as_paths, find_headers, read_columns, refuse_empty, refuse_rows
+from snakeclef.tables.reading import as_ids, as_paths, find_headers, read_columns, refuse_empty, refuse_rows
 from snakeclef.workspace import atomic
 
-COLUMNS: Columns = {"observation_id": (*OBSERVATION_HEADERS, *PHOTO_HEADERS), "class_id": ("class_id", *LABEL_HEADERS)}
+IDS = (*OBSERVATION_HEADERS, *PHOTO_HEADERS)
+LABELS = ("class_id", *LABEL_HEADERS)
 
 
 def write_submission(path: Path, dataset: Dataset, answers: pd.DataFrame) -> None:
@@ -36,16 +37,28 @@ def read_labels(path: Path, table: pd.DataFrame, id_header: str, label_header: s
 
 def read_pairs(submission: Path, answers: Path) -> tuple[pd.Series, pd.Series]:
     """The true and the submitted class of each answered observation. The answers may cover only some."""
-    submitted = read_columns(submission, COLUMNS)
-    headers = [find_headers(submitted, names)[0] for names in COLUMNS.values()]
-    guess = read_labels(submission, submitted, *headers)
+    submitted = read_columns(submission, {"observation_id": IDS})
+    id_header = find_headers(submitted, IDS)[0]
+    others = submitted.drop(columns=id_header)
+    label_header = next(iter(find_headers(others, LABELS) or others.columns), "class_id")
+    if others.shape[1] != 1 and not find_headers(others, LABELS):
+        label_header, submitted["class_id"] = "class_id", _likeliest(submission, others)
+    guess = read_labels(submission, submitted, id_header, label_header)
     # Where the answers have several ids or labels, the submission's own headers decide.
-    wanted = {name: (header, *COLUMNS[name]) for name, header in zip(COLUMNS, headers, strict=True)}
+    wanted = {"observation_id": (id_header, *IDS), "class_id": (label_header, *LABELS)}
     answered = read_columns(answers, wanted)
     truth = read_labels(answers, answered, *(find_headers(answered, names)[0] for names in wanted.values()))
+    refuse_near_twins([*truth.unique(), *guess.unique()], f"{submission} and {answers}")
     if len(absent := truth.index.difference(guess.index, sort=False)):
         raise InputError(
             f"{submission} has no row for {len(absent):,} observations in {answers}: {some(absent)}. "
             "Check that both files are for the same test set."
         )
     return truth, guess[truth.index]
+
+
+def _likeliest(path: Path, columns: pd.DataFrame) -> pd.Series:
+    probabilities = columns.apply(pd.to_numeric, errors="coerce")
+    if columns.empty or probabilities.isna().any(axis=None):
+        raise InputError(f"{path} has no column class_id or label, nor a column of probabilities for each class.")
+    return pd.Series(probabilities.idxmax(axis=1), dtype=str)

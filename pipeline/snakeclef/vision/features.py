@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from snakeclef.artifacts import FORMAT, fingerprint, source_digest
+from snakeclef.errors import RunError
 from snakeclef.vision.building import create_network
 from snakeclef.vision.inference import Chunk, chunks, infer
 from snakeclef.vision.loading import PhotoFeed
@@ -65,6 +66,8 @@ class Features:
         trunk = Trunk(create_network(self.task.model, len(self.task.classes), machine.device), self.tuned_blocks)
         items = PhotoFeed(self.task).views(photos, (self.view,))
         for chunk, outputs in infer(trunk, items, work, machine, f"{self.task.member} features"):
+            if not np.abs(outputs).max() < np.finfo(np.float16).max:
+                raise RunError(f"{self.task.member} gives features that overflow. Try --set hardware.precision=fp32.")
             digests = photos["digest"].iloc[list(chunk)].tolist()
             # The features come with the tokens for little more, and serve a member that only fits a head.
             replace(self, tuned_blocks=0)._write(digests, outputs[:, 0, -1].astype(np.float32))

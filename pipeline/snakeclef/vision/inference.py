@@ -47,7 +47,7 @@ def infer(
                     break
                 pixels = next_batch().to(machine.device, non_blocking=True)
                 with torch.no_grad(), machine.autocast():
-                    output = _forward(network, pixels.flatten(0, 1))
+                    output = forward_in_parts(network, pixels.flatten(0, 1))
                 outputs.append(output.unflatten(0, pixels.shape[:2]))
                 bar.update(min(len(pixels) * machine.world.size, bar.total - bar.n))
             if stopped:
@@ -57,10 +57,10 @@ def infer(
         raise Stopped
 
 
-def _forward(network: Predictor, inputs: Tensor) -> Tensor:
+def forward_in_parts(network: Predictor, inputs: Tensor) -> Tensor:
     try:
         return network(network.normalise(inputs))
     except torch.OutOfMemoryError:
         if len(inputs) == 1:
             raise
-    return torch.cat([_forward(network, half) for half in inputs.chunk(2)])
+    return torch.cat([forward_in_parts(network, half) for half in inputs.chunk(2)])

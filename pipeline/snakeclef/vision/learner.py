@@ -80,7 +80,7 @@ class Learner:
     def restore(self, state: dict[str, Any]) -> None:
         self.network.load_state_dict(state["network"])
         self.optimiser.load_state_dict(state["optimiser"])
-        if self.fixed_scale is None:
+        if self.fixed_scale is None and state["scaler"]["scale"] > 1:  # saved under fp16 too
             self.scaler.load_state_dict(state["scaler"])
 
     def _undo_bad_statistics(self, before: Tensor) -> None:

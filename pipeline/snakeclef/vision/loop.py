@@ -3,6 +3,8 @@
 import json
 import math
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -31,6 +33,15 @@ REPORT_STEPS = 50
 LOOKS, LOOK_PHOTOS = 4, 2000
 
 
+@contextmanager
+def _card_may_fill() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise CardIsFull from None
+
+
+@_card_may_fill()
 def train(
     feed: PhotoFeed, batching: Batching, machine: Machine, checkpoint: Path, metrics: Path, compiled: bool = False
 ) -> tuple[Network, Progress]:
@@ -61,10 +72,7 @@ def train(
             # The rate of the step's middle: at its start the first step would have none, and it may be the only one.
             epochs_done = step.start.epoch + (step.start.offset + step.photos / 2) / photos
             rate = learning_rate(model, batching.total, epochs_done / model.epochs)
-            try:
-                losses.append(learner.step(step, next_batch, rate))
-            except torch.OutOfMemoryError:
-                raise CardIsFull from None
+            losses.append(learner.step(step, next_batch, rate))
             progress.epoch, progress.offset = step.end
             progress.seconds = time.monotonic() - began
             bar.update(step.photos)

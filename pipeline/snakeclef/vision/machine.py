@@ -26,7 +26,7 @@ class Machine:
 
     @property
     def precision(self) -> str:
-        return native_precision(self.device) if self.settings.precision == "auto" else self.settings.precision
+        return self.world.precision if self.settings.precision == "auto" else self.settings.precision
 
     @property
     def memory(self) -> int:
@@ -72,11 +72,3 @@ class Machine:
         if self.device.type == "cuda":
             return f"{self.world.size} x {torch.cuda.get_device_name(self.device)}, {self.precision}"
         return f"{self.world.size} x CPU, {torch.get_num_threads()} threads, {self.precision}"
-
-
-def native_precision(device: torch.device) -> str:
-    """By what the silicon does: `torch.cuda.is_bf16_supported()` says yes on a T4, which only emulates it."""
-    if device.type == "cpu":
-        return "bf16" if torch.cpu._is_avx512_bf16_supported() else "fp32"
-    major, _ = torch.cuda.get_device_capability(device)
-    return "bf16" if major >= 8 else "fp16" if major == 7 else "fp32"

@@ -16,6 +16,7 @@ from torch import Tensor
 from snakeclef.errors import InputError, RunError
 from snakeclef.vision.batching import BYTES_PER_PARAMETER, Batching, batchings
 from snakeclef.vision.building import create_network, trained_part
+from snakeclef.vision.inference import forward_in_parts
 from snakeclef.vision.loading import PhotoFeed
 from snakeclef.vision.machine import Machine
 from snakeclef.vision.network import Network, Predictor, Trunk
@@ -47,10 +48,12 @@ def try_member(task: Task, machine: Machine) -> Trial:
 
     def predict(photos: int) -> Tensor:
         with torch.no_grad(), machine.autocast():
-            return whole(whole.normalise(sample.expand(photos, -1, -1, -1)))
+            return forward_in_parts(whole, sample.expand(photos, -1, -1, -1))
 
     try:
         output = predict(1)[0]
+    except torch.OutOfMemoryError:
+        raise
     except (AssertionError, RuntimeError) as error:
         raise InputError(f"{task.name}: {model.backbone} does not run at size {model.size}: {error}") from None
     inference = world.max(_seconds_a_photo(predict, min(most, 16), machine))[0] / world.size

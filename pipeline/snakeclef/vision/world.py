@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import cache
 
@@ -21,6 +21,7 @@ from snakeclef.errors import InputError, Reported, Stopped
 
 # The first rank may check or shrink every photo while the others wait. A rank that dies is noticed at once.
 PATIENCE = timedelta(hours=6)
+NEWEST_FIRST = ("bf16", "fp16", "fp32")
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,9 @@ class World:
     rank: int = 0
     size: int = 1
     local_size: int = 1
+    # What the least of the ranks has, so that all choose alike.
+    precision: str = "fp32"
+    card_bytes: int = 0
 
     def sum(self, values: Sequence[float]) -> list[float]:
         return self._reduce(values, "SUM")
@@ -67,12 +71,24 @@ def join_world() -> World:
             raise InputError(f"There are more processes than GPUs ({torch.cuda.device_count()}). Start one for each.")
         torch.cuda.set_device(device)
         torch.backends.cudnn.benchmark = True
+    precision = native_precision(device)
+    card_bytes = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
     if not under_torchrun():
-        return World(device)
+        return World(device, precision=precision, card_bytes=card_bytes)
     dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=PATIENCE)
     threading.Thread(target=_die_with_launcher, args=(os.getppid(),), daemon=True).start()
     atexit.register(_leave_world)
-    return World(device, dist.get_rank(), dist.get_world_size(), int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    world = World(device, dist.get_rank(), dist.get_world_size(), int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    oldest, smallest = world.max(NEWEST_FIRST.index(precision), -card_bytes)
+    return replace(world, precision=NEWEST_FIRST[int(oldest)], card_bytes=int(-smallest))
+
+
+def native_precision(device: torch.device) -> str:
+    """By what the silicon does: `torch.cuda.is_bf16_supported()` says yes on a T4, which only emulates it."""
+    if device.type == "cpu":
+        return "bf16" if torch.cpu._is_avx512_bf16_supported() else "fp32"
+    major, _ = torch.cuda.get_device_capability(device)
+    return "bf16" if major >= 8 else "fp16" if major == 7 else "fp32"
 
 
 def _die_with_launcher(launcher: int) -> None:
