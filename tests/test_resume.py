@@ -99,5 +99,6 @@ def test_a_submissions_models_and_file_outlive_later_runs(project, monkeypatch):
     project.run("train", *member_settings(epochs=9), stop_after(monkeypatch, 2), expect=1)
     project.run("clean", "--unused")
     assert project.weights()
+    project.table("test")[5:].to_csv(project.table_path("test"), index=False)
     project.run("run", "--data", str(project.data.rename(project.folder / "other")))
     assert read_text_table(project.files("tiny.data.csv")[0]).equals(first)
