@@ -3,26 +3,14 @@
 #   bash run_all.sh [--data DIR] [--recipe NAME|FILE] [--out DIR] [--set KEY=VALUE ...] [--redo STAGE]
 set -euo pipefail
 here=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
-export PYTHONPATH="$here/pipeline${PYTHONPATH:+:$PYTHONPATH}"
 export SNAKECLEF_STARTED=${SNAKECLEF_STARTED:-$(date +%s)}
 
 for flag in "$@"; do
   case $flag in -h | --help) sed -n '2,3s/^# //p' "$0" && exit ;; esac
 done
 
-# Use the active Python if it has the requirements (Kaggle, Colab, a cluster module), and otherwise .venv.
-python=$(command -v python || command -v python3)
-if ! "$python" "$here/pipeline/has_requirements.py" 2>/dev/null; then
-  if ! "$here/.venv/bin/python" "$here/pipeline/has_requirements.py" 2>/dev/null; then
-    "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11) and "snakeclef needs Python 3.11 or later.")'
-    echo "Installing the requirements into $here/.venv"
-    # A torch that is already there may be built for this machine's CUDA, so .venv borrows it.
-    borrow=$("$python" -c 'import importlib.util as u; print("--system-site-packages" * bool(u.find_spec("torchvision")))')
-    "$python" -m venv $borrow "$here/.venv"
-    "$here/.venv/bin/python" -m pip install --quiet --editable "$here"
-  fi
-  python=$here/.venv/bin/python
-fi
+# Use the active Python if it has the requirements, and otherwise make .venv.
+source "$here/pipeline/environment.sh"
 
 # One look is quicker than seven. 1 means that there is work to do, and 2 that the input is at fault.
 "$python" -m snakeclef status --check "$@" && exit || [ $? = 1 ] || exit 2

@@ -1,4 +1,4 @@
-"""Exit with 0 if this Python has all of requirements.txt. It imports none of them, so it takes an instant."""
+"""Exit with 0 if this Python meets requirements.txt and the arguments. It imports nothing, so it is quick."""
 
 import re
 import sys
@@ -21,4 +21,4 @@ def is_met(requirement: str) -> bool:
 
 if __name__ == "__main__":
     requirements = Path(__file__).parents[1].joinpath("requirements.txt").read_text().split()
-    sys.exit(not all(map(is_met, requirements)))
+    sys.exit(not (sys.version_info >= (3, 11) and all(map(is_met, requirements + sys.argv[1:]))))

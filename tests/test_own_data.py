@@ -307,3 +307,13 @@ def test_score_reads_each_form_that_we_write(tmp_path, capsys, submission, code,
     (tmp_path / "answers.csv").write_text("id,label\n1,adder\n2,krait\n")
     assert main(["score", str(tmp_path / "mine.csv"), "--answers", str(tmp_path / "answers.csv")]) == code
     assert message in "".join(capsys.readouterr())
+
+
+def test_adding_a_test_folder_later_trains_nothing_again(own):
+    class_folders(own.data, {"": 5})
+    own.run()
+    own.data.rename(own.folder / "train")
+    photos(own.data / "test", ["new.jpg"])
+    (own.folder / "train").rename(own.data / "train")
+    assert "train: nothing to do" in own.run()
+    assert own.submission()["file_path"].tolist() == ["test/new.jpg"]
