@@ -75,7 +75,7 @@ class Pim(Settings):
     """λn, on the dropped points."""
     combiner_loss: float = Field(default=1, ge=0)
     """λc, on the combiner."""
-    lr_scale: float = Field(default=3, gt=0)
+    lr_scale: float = Field(default=1, gt=0)
     """The module's learning rate over that of the backbone's last layer."""
     predict: Literal["all", "combiner", "top-1", "top-2", "top-3", "top-4"] = "all"
     """The heads whose softmax is averaged: all, the combiner alone, or the k most confident for each photo."""

@@ -6,6 +6,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
+from snakeclef.vision.backbones import HEAD_STD
 from snakeclef.vision.pim.fpn import mix_points
 
 DROPOUT = 0.1
@@ -76,4 +77,6 @@ class MlpCombiner(nn.Module):
 
 
 def _classifier(width: int, classes: int) -> nn.Module:
-    return nn.Sequential(nn.Dropout(DROPOUT), nn.Linear(width, classes))
+    linear = nn.Linear(width, classes)
+    nn.init.normal_(linear.weight, std=HEAD_STD)
+    return nn.Sequential(nn.Dropout(DROPOUT), linear)

@@ -16,9 +16,7 @@ class FPN(nn.Module):
 
     def __init__(self, channels: Sequence[int], grids: Sequence[Grid], width: int, learned: bool = False) -> None:
         super().__init__()
-        self.project = nn.ModuleList(
-            nn.Sequential(nn.Linear(count, count), nn.ReLU(), nn.Linear(count, width)) for count in channels
-        )
+        self.project = nn.ModuleList(_projection(count, width) for count in channels)
         enlarge = LearnedEnlargement if learned else BilinearEnlargement
         self.enlarge = nn.ModuleList(
             nn.Identity() if fine == coarse else enlarge(coarse, fine) for fine, coarse in pairwise(grids)
@@ -30,6 +28,16 @@ class FPN(nn.Module):
         for level in reversed(range(len(self.enlarge))):
             fused[level] = fused[level] + self.enlarge[level](fused[level + 1])
         return fused
+
+
+def _projection(channels: int, width: int) -> nn.Module:
+    """A two-layer MLP that starts as a rotation, so that a pretrained backbone's features pass through it whole."""
+    first, second = nn.Linear(channels, channels), nn.Linear(channels, width)
+    nn.init.eye_(first.weight)
+    nn.init.ones_(first.bias)  # keeps most units on the ReLU's linear side
+    nn.init.orthogonal_(second.weight)
+    second.bias.data = -second.weight.detach().sum(1)
+    return nn.Sequential(first, nn.ReLU(), second)
 
 
 class BilinearEnlargement(nn.Module):

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from snakeclef.vision.backbones import HEAD_STD
+
 # The flattening loss wants tanh(logit) = -1. Starting near there changes no softmax, and spares a pretrained
 # backbone the large, useless gradient of getting there.
 START_LOGIT = -3.0
@@ -23,6 +25,7 @@ class Selector(nn.Module):
         super().__init__()
         self.keep = keep
         self.classifier = nn.Linear(width, classes)
+        nn.init.normal_(self.classifier.weight, std=HEAD_STD)
         nn.init.constant_(self.classifier.bias, START_LOGIT)
 
     def forward(self, points: Tensor) -> Selection:

@@ -12,7 +12,12 @@ def four_maps(backbone: Any, images: Tensor) -> list[Tensor]:
     """The last four stages, or a plain ViT's last four blocks: each [photos, height, width, channels]."""
     if isinstance(backbone, SwinTransformer | SwinTransformerV2):
         return _swin_maps(backbone, images)
-    maps = backbone.forward_intermediates(images, indices=MAPS, norm=True, stop_early=True, intermediates_only=True)
+    options = {"indices": MAPS, "norm": True, "stop_early": True, "intermediates_only": True}
+    if getattr(backbone, "cls_token", None) is not None and hasattr(backbone, "num_prefix_tokens"):
+        # Pretraining put what tells classes apart into the class token, so it is added to every patch.
+        blocks = backbone.forward_intermediates(images, return_prefix_tokens=True, **options)
+        return [patches.permute(0, 2, 3, 1) + prefix[:, None, :1] for patches, prefix in blocks]
+    maps = backbone.forward_intermediates(images, **options)
     return [feature_map.permute(0, 2, 3, 1) for feature_map in maps]
 
 
