@@ -4,6 +4,8 @@ import os
 import subprocess
 import sys
 import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,3 +24,9 @@ def run_script(script: str, *flags: object) -> Usage:
     if status:
         raise SystemExit(f"{script} failed")
     return Usage(time.perf_counter() - began, usage.ru_maxrss / 2**20)
+
+
+def apart(function: Callable[..., None], *arguments: object) -> None:
+    """Make large inputs in another process, since a child's peak memory starts from its parent's."""
+    with ProcessPoolExecutor(1) as pool:
+        pool.submit(function, *arguments).result()

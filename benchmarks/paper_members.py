@@ -3,13 +3,12 @@
 The weights are random, in a local file with the keys of MAE's checkpoint. The photos are synthetic.
 """
 
-import multiprocessing
 import tempfile
 from pathlib import Path
 
 import pandas as pd
 
-from measure import run_script
+from measure import apart, run_script
 from snakeclef.recipe import load_recipe, recipe_path
 from snakeclef.tables.snakeclef import TEST, TRAIN
 from snakeclef.tables.synthetic import write_download
@@ -25,12 +24,12 @@ def write_checkpoint(backbone: str, path: Path) -> None:
 def main() -> None:
     members = load_recipe(recipe_path("paper")).models
     for name, model in members.items():
-        with tempfile.TemporaryDirectory() as temporary, multiprocessing.Pool(1, maxtasksperchild=1) as pool:
+        with tempfile.TemporaryDirectory() as temporary:
             folder = Path(temporary)
             write_download(folder / "data", classes=2, most=2, test_each=1, side=512)
             for table, rows in ((TRAIN, [0, 1, -2, -1]), (TEST, [0])):
                 pd.read_csv(folder / "data" / table, dtype=str).iloc[rows].to_csv(folder / "data" / table, index=False)
-            pool.apply(write_checkpoint, (model.backbone, folder / "mae.pth"))
+            apart(write_checkpoint, model.backbone, folder / "mae.pth")
             settings = [f"members.{other}.max_photos=1" for other in members if other != name]
             settings += ["members.*.epochs=1", "members.*.batch=2", f"members.{name}.weights={folder / 'mae.pth'}"]
             flags = "--data", folder / "data", "--recipe", "paper", "--out", folder, "--set", *settings

@@ -4,7 +4,6 @@ Three outside members score every test photo, and the labelled photos of fold 0 
 """
 
 import argparse
-import multiprocessing
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,7 +12,7 @@ import numpy as np
 import pandas as pd
 import pycountry
 
-from measure import run_script
+from measure import apart, run_script
 from snakeclef.tables.scores import Block, write_scores
 from snakeclef.tables.snakeclef import RANGES, TEST, TRAIN
 
@@ -73,14 +72,13 @@ def main() -> None:
     parser.add_argument("--all-folds", action="store_true")
     parser.add_argument("--scale", type=float, default=1, help="times the real number of rows")
     options = parser.parse_args()
-    # Inputs are made in another process, since a child's peak memory starts from its parent's.
-    with tempfile.TemporaryDirectory() as name, multiprocessing.Pool(1, maxtasksperchild=1) as pool:
+    with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        pool.apply(write_tables, (folder, options.scale))
+        apart(write_tables, folder, options.scale)
         flags = "--data", folder / "data", "--recipe", folder / "real-size.toml", "--out", folder
         run_script("01_prepare.py", *flags)
         usages = {"02_folds.py": run_script("02_folds.py", *flags)}
-        pool.apply(write_members, (folder, options.all_folds))
+        apart(write_members, folder, options.all_folds)
         usages |= {script: run_script(script, *flags) for script in ("05_priors.py", "06_ensemble.py", "07_submit.py")}
     for script, usage in usages.items():
         print(f"{script:16}{usage.seconds:6.1f} s{usage.peak_gib:6.2f} GiB")

@@ -97,10 +97,11 @@ def _joined(blocks: Iterable[np.ndarray], place: np.ndarray) -> Iterator[tuple[n
 
 
 def _add_rows(total: np.ndarray, places: np.ndarray, rows: np.ndarray, weights: np.ndarray) -> None:
-    """total[places] += weights * rows, where places repeat. `np.add.at` is slow on whole rows."""
-    rows *= weights[:, None].astype(np.float32)
-    for place, row in zip(places.tolist(), rows, strict=True):
-        total[place] += row
+    """total[places] += weights * rows, where places repeat. BLAS adds in place, with no copy of the rows."""
+    from scipy.linalg.blas import saxpy
+
+    for place, row, weight in zip(places.tolist(), rows.astype(np.float32, copy=False), weights.tolist(), strict=True):
+        saxpy(row, total[place], len(row), weight)
 
 
 class _Factors:

@@ -1,6 +1,7 @@
 """Stage 6: priors and members become one row of probabilities for each observation."""
 
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -70,10 +71,21 @@ def open_source(run: Run, member: str, path: Path) -> Source:
 
 
 def _sound_logits(path: Path, classes: pd.Index) -> Iterator[np.ndarray]:
-    for keys, logits in read_scores(path, classes):
-        if not (sound := np.isfinite(logits.max(1))).all():
-            raise InputError(f"{path}: the logits of {keys['file_path'][~sound].iloc[0]} are empty or not finite.")
-        yield logits
+    """The next block is read while this one is used."""
+    blocks = read_scores(path, classes)
+
+    def read() -> np.ndarray | None:
+        for keys, logits in blocks:
+            if not (sound := np.isfinite(logits.max(1))).all():
+                raise InputError(f"{path}: the logits of {keys['file_path'][~sound].iloc[0]} are empty or not finite.")
+            return logits
+        return None
+
+    with ThreadPoolExecutor(1) as reader:
+        coming = reader.submit(read)
+        while (logits := coming.result()) is not None:
+            coming = reader.submit(read)
+            yield logits
 
 
 def _photos(run: Run, sources: list[Source]) -> pd.DataFrame:

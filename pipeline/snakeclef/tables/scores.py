@@ -16,6 +16,7 @@ from snakeclef.workspace import atomic
 
 VERSION_KEY = b"snakeclef.format"
 KEYS = ("file_path", "view", "head", "observation_id", "fold", "members", "class_id")
+FLOAT = pa.float32()
 BLOCK_CELLS = 2**24
 TRANSPOSE_ROWS = 128
 
@@ -53,9 +54,11 @@ def read_scores(path: Path, classes: pd.Index, keys: tuple[str, ...] = ("file_pa
     """Blocks of float32 scores, with their columns in the class map's order whatever the file's is."""
     file = _open(path, [*keys, *_headers(classes)])
     for batch in file.iter_batches(block_rows(classes), columns=[*keys, *_headers(classes)]):
-        by_class = np.empty((len(classes), len(batch)), np.float32)
-        for row, column in enumerate(batch.columns[len(keys) :]):
-            by_class[row] = column.to_numpy(zero_copy_only=False)
+        # Joined by Arrow, which reuses its memory; a fresh NumPy array would fault in every page.
+        columns = [
+            column if column.type == FLOAT else column.cast(FLOAT, safe=False) for column in batch.columns[len(keys) :]
+        ]
+        by_class = pa.concat_arrays(columns).to_numpy(zero_copy_only=False).reshape(len(classes), len(batch))
         yield _keys(batch.select(keys)), by_class.T
 
 
