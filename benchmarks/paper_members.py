@@ -27,8 +27,10 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as temporary:
             folder = Path(temporary)
             write_download(folder / "data", classes=2, most=2, test_each=1, side=512)
-            for table, rows in ((TRAIN, [0, 1, -2, -1]), (TEST, [0])):
-                pd.read_csv(folder / "data" / table, dtype=str).iloc[rows].to_csv(folder / "data" / table, index=False)
+            pd.read_csv(folder / "data" / TRAIN, dtype=str).groupby("class_id").head(2).to_csv(
+                folder / "data" / TRAIN, index=False
+            )
+            pd.read_csv(folder / "data" / TEST, dtype=str).head(1).to_csv(folder / "data" / TEST, index=False)
             apart(write_checkpoint, model.backbone, folder / "mae.pth")
             settings = [f"members.{other}.max_photos=1" for other in members if other != name]
             settings += ["members.*.epochs=1", "members.*.batch=2", f"members.{name}.weights={folder / 'mae.pth'}"]
