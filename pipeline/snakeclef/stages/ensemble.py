@@ -55,10 +55,8 @@ def _sources(run: Run) -> list[Source]:
 
 def open_source(run: Run, member: str, path: Path) -> Source:
     check_columns(path, run.dataset.classes)
-    test, file_paths = (
-        run.dataset.test.loc[run.dataset.test["usable"], "file_path"],
-        pd.Index(read_keys(path)["file_path"]),
-    )
+    test = run.dataset.test.loc[run.dataset.test["usable"], "file_path"]
+    file_paths = pd.Index(read_keys(path)["file_path"])
     if file_paths.has_duplicates:
         raise InputError(f"{path} has several rows for {file_paths[file_paths.duplicated()][0]}. Keep their mean.")
     absent = test[file_paths.get_indexer(pd.Index(test)) < 0]

@@ -40,9 +40,13 @@ def read_pairs(submission: Path, answers: Path) -> tuple[pd.Series, pd.Series]:
     submitted = read_columns(submission, {"observation_id": IDS})
     id_header = find_headers(submitted, IDS)[0]
     others = submitted.drop(columns=id_header)
-    label_header = next(iter(find_headers(others, LABELS) or others.columns), "class_id")
-    if others.shape[1] != 1 and not find_headers(others, LABELS):
-        label_header, submitted["class_id"] = "class_id", _likeliest(submission, others)
+    if named := find_headers(others, LABELS):
+        label_header = named[0]
+    elif others.shape[1] == 1:
+        label_header = others.columns[0]
+    else:
+        label_header = "class_id"
+        submitted[label_header] = _likeliest(submission, others)
     guess = read_labels(submission, submitted, id_header, label_header)
     # Where the answers have several ids or labels, the submission's own headers decide.
     wanted = {"observation_id": (id_header, *IDS), "class_id": (label_header, *LABELS)}
