@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from timm.data import Mixup
+from timm.data import Mixup, create_transform
 from torchvision import transforms
 
 from helpers import PAPER_AUGMENTATION, ROOT, machine, tiny_model
-from snakeclef.vision.augment import PhotoAugmentation, erase_and_mix
+from snakeclef.vision.augment import PhotoAugmentation, erase_and_mix, seed_globals
 from snakeclef.vision.loading import TrainingItems, loading
 from snakeclef.vision.losses import soft_targets
 from snakeclef.vision.views import cut_views
@@ -63,6 +63,23 @@ def test_any_batch_mixes_and_targets_follow_pixels(batch, kind):
 def test_ten_crop_is_torchvisions(photo):
     model = tiny_model(size=28, views="ten-crop")
     resized = transforms.Resize(32, transforms.InterpolationMode.BICUBIC)(photo)
-    theirs = {np.asarray(crop).tobytes() for crop in transforms.TenCrop(28)(resized)}
-    assert {crop.tobytes() for crop in cut_views(photo, model, model.view_names)} == theirs
-    assert len(theirs) == 10
+    theirs = np.stack(transforms.TenCrop(28)(resized)).astype(int)
+    errors = np.abs(cut_views(photo, model, model.view_names)[:, None] - theirs).max((2, 3, 4))
+    assert sorted(errors.argmin(1)) == list(range(10))
+    assert errors.min(1).max() <= 2
+
+
+@pytest.mark.parametrize("interpolation", ["bicubic", "bilinear"])
+def test_a_photo_is_augmented_as_timm_does_it_on_pillow(interpolation):
+    model = tiny_model(size=64, flip=0, interpolation=interpolation, **PAPER_AUGMENTATION)
+    photo = PHOTO.resize((7, 5)).resize((140, 100), Image.Resampling.BICUBIC)
+    stock = create_transform(
+        64, is_training=True, hflip=0, auto_augment=model.randaugment, interpolation=interpolation,
+        mean=(0.5, 0.5, 0.5), use_prefetcher=True,
+    )  # fmt: skip
+    ours, errors = PhotoAugmentation(model, (128, 128, 128)), []
+    for index in range(150):
+        seed_globals(model.seed, 0, index)
+        errors.append(np.abs(stock(photo).permute(1, 2, 0).int().numpy() - ours(photo, 0, index)).mean())
+    assert np.mean(errors) < 0.5
+    assert max(errors) < 5

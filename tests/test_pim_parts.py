@@ -1,6 +1,7 @@
 """Each part of the plug-in module against a slow, obvious version."""
 
 import math
+from functools import partial
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from snakeclef.scoring.heads import head_choices
+from snakeclef.vision.losses import elal
 from snakeclef.vision.pim import FPN, GraphCombiner, MlpCombiner, PimLoss, Selector, SumCombiner, four_maps
 
 
@@ -80,7 +82,7 @@ def test_each_loss_term_with_elal_and_soft_targets(weights):
     sizes = [(9, 4), (4, 1), (4, 4)]  # the last map drops nothing
     selections = [scrambled(Selector(6, 5, keep))(torch.randn(2, points, 6)) for points, keep in sizes]
     combined, targets, shift = torch.randn(2, 5), torch.rand(2, 5).softmax(1), torch.randn(5)
-    ours = PimLoss(*weights)(selections, combined, targets, shift)
+    ours = PimLoss(*weights)(selections, combined, targets, partial(elal, shift=shift))
     for photo in range(2):
 
         def cross_entropy(logits, target=targets[photo]):

@@ -115,6 +115,8 @@ def _explain(fault: ErrorDetails, tree: dict[str, Any]) -> str:
         others = [name for name in tree.get("members", {}) if name not in keys]
         return f"{key} is missing.{_suggestion(keys[1], others) if len(keys) > 1 else ' Add a [members.NAME] table.'}"
     message = fault["msg"].removeprefix("Value error, ")
+    if not key:
+        return f"{message}."
     return f"{key}: {message}." if isinstance(fault["input"], dict) else f"{key} = {fault['input']!r}: {message}."
 
 

@@ -3,7 +3,17 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Discriminator, Field, PositiveInt, StringConstraints, Tag, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Discriminator,
+    Field,
+    PositiveInt,
+    StrictBool,
+    StringConstraints,
+    Tag,
+    model_validator,
+)
 
 View = Literal[
     "centre", "top-left", "top-right", "bottom-left", "bottom-right",
@@ -87,6 +97,17 @@ class Pim(Settings):
         return self
 
 
+class Phase(Settings):
+    """A cheaper stretch at the start of training."""
+
+    share: float = Field(gt=0, le=1)
+    """Its share of the epochs, to the nearest whole epoch."""
+    size: int | None = Field(default=None, ge=16)
+    """The input's side. Unset: the member's."""
+    patches: float = Field(default=1, gt=0, le=1)
+    """The share of its patches that a ViT sees, drawn at random."""
+
+
 class Model(Settings):
     """A member that is trained here."""
 
@@ -96,6 +117,8 @@ class Model(Settings):
     """Start from the backbone's published weights."""
     weights: Path | None = None
     """Start from this local checkpoint, in place of the download."""
+    start_from: str | None = None
+    """Start from the trained weights of this earlier member, of the same backbone and folds."""
     size: int = Field(default=224, ge=16, le=2048)
     """The input's side, in pixels."""
     pool: Literal["default", "mean"] = "default"
@@ -106,6 +129,8 @@ class Model(Settings):
     """The plug-in module's settings."""
     folds: tuple[Annotated[int, Field(ge=0)], ...] | Literal["all"] = (0,)
     """One model is trained for each fold named, and holds it out. `[]` trains one model on all the data."""
+    final_fit: bool = False
+    """Also train a model on all the data. It alone predicts the test photos, with the decisions tuned on the folds."""
     seed: int = Field(default=0, ge=0, lt=2**32)
     """Decides the head's start, the order of the photos and every augmentation."""
 
@@ -118,10 +143,12 @@ class Model(Settings):
 
     epochs: int = Field(default=10, ge=1)
     """Passes over the training photos."""
+    phases: tuple[Phase, ...] = ()
+    """Such as `[{share = 0.7, size = 256}]`. The epochs that remain have the full size and all patches."""
     batch: int = Field(default=64, ge=2)
     """The total batch, over all cards and accumulated steps."""
-    optimiser: Literal["adamw", "sgd"] = "adamw"
-    """`sgd` has Nesterov momentum of 0.9."""
+    optimiser: Literal["adamw", "muon", "sgd"] = "adamw"
+    """`muon` moves the backbone's matrices, and leaves the rest to AdamW. `sgd` has Nesterov momentum of 0.9."""
     base_lr: float = Field(default=4e-3, gt=0)
     """The peak learning rate is `base_lr * batch / 256`."""
     min_lr: float = Field(default=1e-6, ge=0)
@@ -130,6 +157,10 @@ class Model(Settings):
     """The share of the run over which the rate rises from zero."""
     layer_decay: float | None = Field(default=None, gt=0, le=1)
     """Each layer's rate over that of the layer above. Unset: 0.75, or 1 for a backbone with BatchNorm."""
+    freeze_below: float = Field(default=0, ge=0, lt=1)
+    """Do not train the layers whose rate, by layer decay, is below this share of the peak."""
+    averaging: float = Field(default=0, ge=0, le=1)
+    """Keep a moving average of the weights that remembers this share of the run, and end with it. 0 for none."""
     weight_decay: float = Field(default=0.05, ge=0)
     """Biases, norms, the class token and the position embedding get none."""
     clip_gradient: float | None = Field(default=None, gt=0)
@@ -137,8 +168,8 @@ class Model(Settings):
     drop_path: float = Field(default=0.0, ge=0, lt=1)
     """Stochastic depth at the last block."""
 
-    loss: Literal["elal", "cross-entropy"] = "elal"
-    """ELAL shifts the logits by each class's effective size, in training only."""
+    loss: Literal["elal", "cross-entropy", "seesaw"] = "elal"
+    """ELAL shifts the logits by each class's effective size, in training only. Seesaw spares rarer classes."""
     beta: float = Field(default=1 - 1e-6, ge=0, lt=1)
     """ELAL's β. At 0 it is cross-entropy; near 1, logit adjustment."""
     tau: float = Field(default=1.0, ge=0)
@@ -162,8 +193,10 @@ class Model(Settings):
     """Mixup's alpha; 0 for none."""
     cutmix: float = Field(default=0.0, ge=0)
     """CutMix's alpha; 0 for none. With both, each batch gets one of the two."""
-    shrink: bool = True
-    """Shrink large training photos once, to the size that the smallest crop needs, if the disk has room."""
+    interpolation: Literal["bicubic", "bilinear"] = "bicubic"
+    """Of the random crop and of RandAugment. `bilinear` loads a quarter sooner."""
+    shrink: StrictBool | Annotated[int, Field(ge=32)] = True
+    """Shrink large training photos once, if the disk has room: to this short side, or to what the least crop needs."""
 
     views: Literal["centre", "flip", "five-crop", "ten-crop"] | Annotated[tuple[View, ...], Field(min_length=1)] = (
         "flip"
@@ -188,6 +221,16 @@ class Model(Settings):
             raise ValueError("tuned_blocks needs frozen = true")
         if self.frozen and not (self.pretrained or self.weights):
             raise ValueError("a frozen member needs pretrained weights, or a weights file")
+        if self.fits_head_only and self.loss == "seesaw":
+            raise ValueError("a fitted head takes elal or cross-entropy, since seesaw has no minimum to find")
+        if self.phases and (self.frozen or self.head == "pim"):
+            raise ValueError("phases need a member that is not frozen, and has a linear head")
+        if sum(phase.share for phase in self.phases) > 1 + 1e-9:
+            raise ValueError("the phases' shares add up to more than 1")
+        if any((phase.size or 0) > self.size for phase in self.phases):
+            raise ValueError(f"a phase cannot be larger than the member's size, {self.size}")
+        if self.start_from and (self.frozen or self.weights):
+            raise ValueError("start_from needs a member that is not frozen, and has no weights file")
         if self.frozen and (self.erasing or self.cutmix or self.randaugment or self.blur):
             raise ValueError("a frozen member sees no pixels in training, so it takes no augmentation of them")
         return self
@@ -210,9 +253,17 @@ class Model(Settings):
     def view_names(self) -> tuple[str, ...]:
         return VIEW_SETS[self.views] if isinstance(self.views, str) else tuple(dict.fromkeys(self.views))
 
+    def phase(self, epoch: int) -> tuple[int, float]:
+        """The size and the share of the patches in this epoch."""
+        end = 0.0
+        for phase in self.phases:
+            if epoch + 0.5 <= (end := end + phase.share * self.epochs):
+                return phase.size or self.size, phase.patches
+        return self.size, 1
+
     def training_settings(self) -> dict[str, Any]:
         """What the weights depend on. Defaults are left out, so that a new setting does not disown old weights."""
-        later = {"folds", "views", "weight", "weights", "max_photos", "needs_bf16"}
+        later = {"folds", "final_fit", "start_from", "views", "weight", "weights", "max_photos", "needs_bf16"}
         if not (self.frozen or self.squash or self.crop_area == 1):
             later.add("crop_fraction")
         settings = self.model_dump(mode="json", exclude_defaults=True, exclude=later | {"pim"})
@@ -259,6 +310,8 @@ class Hardware(Settings):
     """`auto` follows what the card or CPU does natively."""
     compile: bool | None = None
     """Use torch.compile. Unset: on a GPU that supports it, for runs long enough to repay it."""
+    skip_dropped: bool | None = None
+    """In a ViT, leave out the work that stochastic depth drops. Unset: unless the member is compiled."""
     card_batch: int | None = Field(default=None, ge=2)
     """The most photos on a card at once. Unset: as many as fit."""
     checkpoint_activations: bool | None = None
@@ -277,6 +330,20 @@ class Recipe(Settings):
     members: dict[MemberName, Member] = Field(min_length=1)
     priors: Priors = Priors()
     hardware: Hardware = Hardware()
+
+    @model_validator(mode="after")
+    def _starts_are_earlier_and_alike(self) -> Self:
+        earlier: dict[str, Model] = {}
+        for name, model in self.models.items():
+            if model.start_from is not None:
+                if not (start := earlier.get(model.start_from)) or start.frozen:
+                    raise ValueError(f"members.{name}.start_from must name a member above it that is not frozen")
+                # With other folds, the start would have trained on the photos that this member holds out.
+                for shared in ("backbone", "pool", "head", "folds", "final_fit"):
+                    if getattr(model, shared) != getattr(start, shared):
+                        raise ValueError(f"members.{name} starts from {model.start_from}, so needs the same {shared}")
+            earlier[name] = model
+        return self
 
     @property
     def models(self) -> dict[str, Model]:

@@ -30,6 +30,11 @@ class Job:
     test: pd.DataFrame
     data: Path
     workspace: Workspace
+    start: "Job | None" = None  # whose weights this one starts from
+
+    @property
+    def origin(self) -> "Job":
+        return self.start.origin if self.start else self
 
     @property
     def name(self) -> str:
@@ -51,7 +56,7 @@ class Job:
     def start_digest(self) -> str:
         """A local checkpoint is known by evenly spaced samples, as a whole one takes seconds to hash."""
         if not self.model.weights:
-            return ""
+            return self.start.weights.key if self.start else ""
         if not self.model.weights.is_file():
             raise InputError(f"members.{self.member}.weights names {self.model.weights}, which is not a file.")
         size = self.model.weights.stat().st_size
@@ -114,6 +119,7 @@ class Job:
             self.data,
             self.workspace.cache,
             self.start_digest,
+            self.start.weights.files[0] if self.start else None,
             self.train,
             self.held_out,
         )

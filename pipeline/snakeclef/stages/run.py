@@ -32,6 +32,7 @@ class Run:
     redo: set[str] = field(default_factory=set)
     stop: Stop = field(default_factory=Stop)
     read_only: bool = False
+    held_out_only: bool = False  # predict no test photo
 
     @cached_property
     def data_name(self) -> str:
@@ -62,12 +63,14 @@ class Run:
     @cached_property
     def left_out(self) -> dict[str, str]:
         """The members that this data or machine is not to run, and why."""
-        reasons = {}
+        reasons: dict[str, str] = {}
         for name, model in self.recipe.models.items():
             if model.max_photos and len(self.dataset.photos) > model.max_photos:
                 reasons[name] = f"the data has more than its max_photos, {model.max_photos:,}"
             elif model.needs_bf16 and not (has_bf16_cpu() or visible_gpus()):
                 reasons[name] = "it has needs_bf16, and this CPU has no bf16"
+            elif model.start_from in reasons:
+                reasons[name] = f"it starts from {model.start_from}"
         return reasons
 
     @cached_property
@@ -120,12 +123,15 @@ class Run:
     @cached_property
     def jobs(self) -> list[Job]:
         test = self.dataset.test[self.dataset.test["usable"]]
-        return [
-            Job(name, model, fold, self.dataset.classes, self.train, test, self.data, self.workspace)
-            for name, model in self.members.items()
-            if isinstance(model, Model)
-            for fold in self._folds_of(name, model)
-        ]
+        jobs: dict[tuple[str | None, int | None], Job] = {}
+        for name, model in self.recipe.models.items():
+            for fold in self._folds_of(name, model) if name in self.members else ():
+                theirs = test[:0] if self.held_out_only or (model.final_fit and fold is not None) else test
+                start = jobs.get((model.start_from, fold))
+                jobs[name, fold] = Job(
+                    name, model, fold, self.dataset.classes, self.train, theirs, self.data, self.workspace, start
+                )
+        return list(jobs.values())
 
     @cached_property
     def priors(self) -> Artifact:
@@ -180,7 +186,7 @@ class Run:
                     f"members.{name} holds out fold {fold}, but {self.folds_file} {fault} it. Its folds are {present}. "
                     f"To train on everything: --set 'members.{name}.folds=[]'"
                 )
-        return [*wanted] or [None]
+        return [*wanted, None] if model.final_fit or not wanted else [*wanted]
 
 
 def _file_name(text: str) -> str:

@@ -13,6 +13,7 @@ from snakeclef.stages.job import Job
 from snakeclef.stages.ranks import machine_for
 from snakeclef.stages.run import Run
 from snakeclef.vision import loop
+from snakeclef.vision.backbones import licence
 from snakeclef.vision.features import Features
 from snakeclef.vision.frozen import CachedFeed, fit_head
 from snakeclef.vision.loading import PhotoFeed
@@ -91,6 +92,7 @@ def _finish(job: Job, weights: Weights, machine: Machine, facts: Mapping[str, An
             "hardware": machine.describe(),
             "settings": job.model.model_dump(mode="json"),
             "photos": len(job.train),
+            "licence": licence(job.origin.model),
         }
         names = job.labelled.groupby("class_id")["name"].first()
         manifest["class_names"] = {class_id: names.get(class_id) or class_id for class_id in job.classes}

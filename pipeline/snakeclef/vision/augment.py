@@ -2,6 +2,9 @@
 
 import os
 import random
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # or its import calls PyPI
 
@@ -13,12 +16,15 @@ from PIL import Image
 from timm.data import rand_augment_transform
 from timm.data.mixup import cutmix_bbox_and_lam
 from timm.data.random_erasing import RandomErasing
+from timm.data.transforms import RandomResizedCropAndInterpolation
 from torch import Tensor
 
 from snakeclef.settings import Model
-from snakeclef.vision.views import cut_views, resize
+from snakeclef.vision.views import cut_views, resample, resize
 
 cv2.setNumThreads(0)  # the loader's processes are the parallelism
+# OpenCV's quick resize has no antialiasing, and up to this factor needs next to none.
+UNALIASED_SHRINK = 1.5
 
 
 def seed_globals(*key: int) -> int:
@@ -29,26 +35,38 @@ def seed_globals(*key: int) -> int:
     return seed
 
 
+class _WarpedByOpenCV(Image.Image):
+    """RandAugment's rotations, shears and shifts all end in this method, where Pillow spends most of their time."""
+
+    def transform(self, size: Any, method: Any, data: Any = None, resample: Any = 0, *_: Any, **options: Any) -> Any:
+        matrix = np.reshape(data, (2, 3)).astype(float)
+        matrix[:, 2] += (matrix[:, :2].sum(1) - 1) / 2  # Pillow's pixels have their centres at 0.5
+        flags = cv2.WARP_INVERSE_MAP | (cv2.INTER_CUBIC if resample == Image.Resampling.BICUBIC else cv2.INTER_LINEAR)
+        fill = options["fillcolor"]
+        return Image.fromarray(cv2.warpAffine(np.asarray(self), matrix, size, flags=flags, borderValue=fill))
+
+
+def _warp_by_opencv(operation: Callable[..., Image.Image], photo: Image.Image, *level: float, **options: Any) -> Any:
+    photo.__class__ = _WarpedByOpenCV
+    return operation(photo, *level, **options)
+
+
 class PhotoAugmentation:
     """Random crop, flip, blur and RandAugment: on the loader's side, in uint8."""
 
     def __init__(self, model: Model, fill: tuple[int, ...]) -> None:
         self.model = model
-        # Bicubic alone would alias when it shrinks; Pillow's, which the paper used, does not.
-        crop = albumentations.RandomResizedCrop(
-            (model.size, model.size), (model.crop_area, 1), interpolation=cv2.INTER_CUBIC, area_for_downscale="image"
-        )
-        self.steps = (
-            [albumentations.RandomCrop(model.size, model.size)] if model.squash else [crop] * (model.crop_area < 1)
-        )
+        self.steps = [albumentations.RandomCrop(model.size, model.size)] * model.squash
         self.steps.append(albumentations.HorizontalFlip(p=model.flip))
         self.steps += [albumentations.GaussianBlur((5, 5), (0.1, 5), p=model.blur)] * (model.blur > 0)
         limits = {
             "translate_const": int(0.45 * model.size),
             "img_mean": fill,
-            "interpolation": Image.Resampling.BICUBIC,
+            "interpolation": Image.Resampling[model.interpolation.upper()],
         }
         self.randaugment = rand_augment_transform(model.randaugment, limits) if model.randaugment else None
+        for operation in self.randaugment.ops if self.randaugment else ():
+            operation.aug_fn = partial(_warp_by_opencv, operation.aug_fn)
 
     def __call__(self, photo: Image.Image, epoch: int, index: int) -> np.ndarray:
         """uint8 [size, size, 3]."""
@@ -57,11 +75,20 @@ class PhotoAugmentation:
         if self.model.squash:
             pixels = resize(photo, self.model)
         else:
-            pixels = np.asarray(photo) if self.model.crop_area < 1 else cut_views(photo, self.model, ("centre",))[0]
+            pixels = self._crop(photo) if self.model.crop_area < 1 else cut_views(photo, self.model, ("centre",))[0]
         for step in self.steps:
             step.set_random_state(*generators)
             pixels = step(image=pixels)["image"]
         return np.array(self.randaugment(Image.fromarray(pixels)) if self.randaugment else pixels)
+
+    def _crop(self, photo: Image.Image) -> np.ndarray:
+        size, mode = self.model.size, self.model.interpolation
+        shape = (self.model.crop_area, 1), (3 / 4, 4 / 3)
+        top, left, height, width = RandomResizedCropAndInterpolation.get_params(photo, *shape)
+        crop = photo.crop((left, top, left + max(1, width), top + max(1, height)))
+        if mode == "bilinear" and max(height, width) <= UNALIASED_SHRINK * size:
+            return cv2.resize(np.asarray(crop), (size, size))
+        return resample(crop, size, size, mode)
 
 
 def erase_and_mix(images: Tensor, targets: Tensor, model: Model) -> tuple[Tensor, Tensor]:

@@ -28,6 +28,8 @@ def create_backbone(model: Model, classes: int, load: bool) -> Any:
         options["global_pool"] = "avg"
     if model.drop_path:
         options["drop_path_rate"] = model.drop_path
+    if (fewest := min((phase.patches for phase in model.phases), default=1)) < 1:
+        options["patch_drop_rate"] = 1 - fewest
     if model.weights:
         # As an overlay, the file takes the hub's route through timm, which resizes the position embedding.
         options["pretrained_cfg_overlay"] = {"file": str(model.weights), "custom_load": model.weights.suffix == ".npz"}
@@ -49,7 +51,7 @@ def create_backbone(model: Model, classes: int, load: bool) -> Any:
             "or fetch them elsewhere and give the member weights = FILE."
         ) from None
 
-    classifiers = [module for module in _as_tuple(backbone.get_classifier()) for module in module.modules()]
+    classifiers = classifier_layers(backbone)
     fresh = tuple(f"{name}." for name, module in backbone.named_modules() if module in classifiers)
     fresh += ("fc_norm.",) * (model.pool == "mean")
     if absent := [key for key in missing if not key.startswith(fresh)]:
@@ -64,18 +66,31 @@ def create_backbone(model: Model, classes: int, load: bool) -> Any:
     return backbone
 
 
+def licence(model: Model) -> str:
+    """Of the weights that the member starts from, as timm records it."""
+    if model.weights:
+        return f"that of {model.weights.name}"
+    if not model.pretrained:
+        return "none needed: trained from scratch"
+    known = timm.get_pretrained_cfg(model.backbone) if timm.is_model(model.backbone) else None
+    return str((known and known.license) or "not recorded by timm")
+
+
+def classifier_layers(backbone: Any) -> list[nn.Module]:
+    found = backbone.get_classifier()  # a distilled model has two
+    return [
+        module for classifier in (found if isinstance(found, tuple) else [found]) for module in classifier.modules()
+    ]
+
+
 def _create(model: Model, options: dict[str, Any]) -> Any:
+    sizes = {"img_size": model.size} | ({"dynamic_img_size": True} if any(phase.size for phase in model.phases) else {})
     try:
-        return timm.create_model(model.backbone, img_size=model.size, **options)
+        return timm.create_model(model.backbone, **sizes, **options)
     except TypeError as error:
         if "img_size" not in str(error):
             raise
         return timm.create_model(model.backbone, **options)  # a ConvNet takes any size
-
-
-def _as_tuple(classifier: Any) -> tuple[nn.Module, ...]:
-    """A distilled model has two."""
-    return classifier if isinstance(classifier, tuple) else (classifier,)
 
 
 def _check_name(name: str) -> None:

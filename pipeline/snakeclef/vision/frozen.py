@@ -10,7 +10,7 @@ from torch import Tensor
 
 from snakeclef.vision.features import Features
 from snakeclef.vision.loading import PhotoFeed, TrainingItems, ViewItems
-from snakeclef.vision.losses import elal, soft_targets
+from snakeclef.vision.losses import create_loss, soft_targets
 from snakeclef.vision.task import Task
 
 ITERATIONS = 100
@@ -34,11 +34,12 @@ def fit_head(task: Task, device: torch.device) -> dict[str, Tensor]:
     """Penalised logistic regression under the member's loss."""
     cached = Features.of(task, "centre").rows(task.train)
     features = torch.from_numpy(np.stack([cached[index] for index in range(len(task.train))])).to(device)
-    labels, shift = task.labels(task.train).to(device), task.shift.to(device)
+    labels, classes = task.labels(task.train).to(device), len(task.classes)
+    criterion = create_loss(task.model, task.class_sizes.to(device))
     centre, scale = features.mean(0), features.std(0, correction=0).clamp(min=1e-6) * features.shape[1] ** 0.5
     standard = features.sub_(centre).div_(scale)
-    weight = features.new_zeros(len(shift), features.shape[1], requires_grad=True)
-    bias = features.new_zeros(len(shift), requires_grad=True)
+    weight = features.new_zeros(classes, features.shape[1], requires_grad=True)
+    bias = features.new_zeros(classes, requires_grad=True)
     optimiser = torch.optim.LBFGS([weight, bias], max_iter=ITERATIONS, history_size=10, line_search_fn="strong_wolfe")
 
     def objective() -> float:
@@ -47,7 +48,7 @@ def fit_head(task: Task, device: torch.device) -> dict[str, Tensor]:
         penalty.backward()
         total = penalty.item()
         for rows, their_labels in zip(standard.split(ROWS_AT_ONCE), labels.split(ROWS_AT_ONCE), strict=True):
-            loss = elal(rows @ weight.T + bias, soft_targets(their_labels, len(shift), 0), shift).sum() / len(labels)
+            loss = criterion(rows @ weight.T + bias, soft_targets(their_labels, classes, 0)).sum() / len(labels)
             loss.backward()
             total += loss.item()
         return total

@@ -11,33 +11,43 @@ from torch.nn.parallel import DistributedDataParallel
 from snakeclef.settings import Model
 from snakeclef.vision.augment import erase_and_mix, seed_globals
 from snakeclef.vision.batching import Step
-from snakeclef.vision.losses import soft_targets
+from snakeclef.vision.blocks import skip_dropped_work
+from snakeclef.vision.losses import Loss, create_loss, soft_targets
 from snakeclef.vision.machine import Machine
 from snakeclef.vision.network import Network
-from snakeclef.vision.optimiser import create_optimiser, set_learning_rate
+from snakeclef.vision.optimiser import create_optimisers, set_learning_rate
 
 
 class Objective(nn.Module):
     """The network with its loss, so that DDP and the compiler see both."""
 
-    def __init__(self, network: Network, shift: Tensor) -> None:
+    def __init__(self, network: Network, loss: Loss) -> None:
         super().__init__()
-        self.network, self.shift = network, shift
+        self.network, self.loss = network, loss
 
     def forward(self, images: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
-        return (self.network.losses(images, targets, self.shift) * weights).sum()
+        return (self.network.losses(images, targets, self.loss) * weights).sum()
 
 
 class Learner:
-    def __init__(self, network: Network, model: Model, shift: Tensor, machine: Machine, compiled: bool = False) -> None:
-        self.network, self.model, self.machine, self.classes = network.train(), model, machine, len(shift)
-        self.optimiser = create_optimiser(network, model)
+    def __init__(
+        self, network: Network, model: Model, class_sizes: Tensor, machine: Machine, compiled: bool = False
+    ) -> None:
+        self.network, self.model, self.machine, self.classes = network.train(), model, machine, len(class_sizes)
+        self.optimisers = create_optimisers(network, model, machine)
         # The scaler serves every precision: with a fused optimiser it skips a bad step on the device itself.
         self.fixed_scale = None if machine.precision == "fp16" else 1.0
         self.scaler = torch.amp.GradScaler(machine.device.type, init_scale=self.fixed_scale or 2.0**12)
         self.statistics = [buffer for name, buffer in network.named_buffers() if ".running_" in name]
 
-        objective: Any = Objective(network, shift.to(machine.device))
+        self.patch_drop: Any = getattr(network.backbone, "patch_drop", None)
+        self.averaged = [*(weight for weight in network.parameters() if weight.requires_grad), *self.statistics]
+        self.average = [tensor.detach().clone() for tensor in self.averaged if model.averaging]
+
+        skipping = not compiled if machine.settings.skip_dropped is None else machine.settings.skip_dropped
+        if skipping and model.drop_path and skip_dropped_work(network.backbone, compiled):
+            compiled = False  # branch by branch instead
+        objective: Any = Objective(network, create_loss(model, class_sizes.to(machine.device)))
         self.no_sync: Callable[[], Any] = nullcontext
         if machine.world.size > 1:
             objective = DistributedDataParallel(objective, gradient_as_bucket_view=True)
@@ -49,6 +59,8 @@ class Learner:
         device, model = self.machine.device, self.model
         statistics = torch.cat(self.statistics) if self.statistics else None
         total = torch.zeros((), device=device)
+        if model.phases and hasattr(self.patch_drop, "prob"):
+            self.patch_drop.prob = 1 - model.phase(step.start.epoch)[1]
         for card in range(len(step.tickets)):
             pixels, labels, weights = (tensor.to(device, non_blocking=True) for tensor in next_batch())
             # Seeded by position, so a resumed run draws what an undisturbed one does.
@@ -62,24 +74,42 @@ class Learner:
             total += loss.detach()
 
         if model.clip_gradient:
-            self.scaler.unscale_(self.optimiser)
+            for optimiser in self.optimisers:
+                self.scaler.unscale_(optimiser)
             nn.utils.clip_grad_norm_(self.network.parameters(), model.clip_gradient)
-        set_learning_rate(self.optimiser, rate)
-        self.scaler.step(self.optimiser)
+        for optimiser in self.optimisers:
+            set_learning_rate(optimiser, rate)
+            self.scaler.step(optimiser)
         self.scaler.update(self.fixed_scale)
         # Under DDP the gradients are views of its buckets; new ones would double their memory.
-        self.optimiser.zero_grad(set_to_none=self.machine.world.size == 1)
+        self.network.zero_grad(set_to_none=self.machine.world.size == 1)
         if statistics is not None:
             self._undo_bad_statistics(statistics)
         return total
 
+    @torch.no_grad()
+    def update_average(self, share_of_run: float, done: float) -> None:
+        """After a step that is this share of the run. At first it is a plain mean, which forgets the start."""
+        if self.average:
+            weight = min(1, share_of_run / min(done, self.model.averaging))
+            torch._foreach_lerp_(self.average, self.averaged, weight)
+            if done >= 1:
+                torch._foreach_copy_(self.averaged, self.average)
+
     def state(self) -> dict[str, Any]:
-        parts = {"network": self.network, "optimiser": self.optimiser, "scaler": self.scaler}
-        return {name: part.state_dict() for name, part in parts.items()}  # type: ignore[attr-defined]
+        return {
+            "network": self.network.state_dict(),
+            "optimisers": [optimiser.state_dict() for optimiser in self.optimisers],
+            "scaler": self.scaler.state_dict(),
+            "average": self.average,
+        }
 
     def restore(self, state: dict[str, Any]) -> None:
         self.network.load_state_dict(state["network"])
-        self.optimiser.load_state_dict(state["optimiser"])
+        for optimiser, saved in zip(self.optimisers, state["optimisers"], strict=True):
+            optimiser.load_state_dict(saved)
+        for average, saved in zip(self.average, state["average"], strict=True):
+            average.copy_(saved)
         if self.fixed_scale is None and state["scaler"]["scale"] > 1:  # saved under fp16 too
             self.scaler.load_state_dict(state["scaler"])
 

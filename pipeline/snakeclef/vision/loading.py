@@ -12,7 +12,6 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from snakeclef.stopping import SIGNALS
-from snakeclef.vision.augment import PhotoAugmentation
 from snakeclef.vision.machine import Machine
 from snakeclef.vision.photos import Pack, Photos
 from snakeclef.vision.task import Task
@@ -46,10 +45,14 @@ class PhotoFeed:
     pack: Pack | None = None
 
     def training(self, fill: tuple[int, ...]) -> TrainingItems:
+        from snakeclef.vision.augment import PhotoAugmentation  # half a second that prediction is spared
+
         task = self.task
-        photos, augment = Photos.of(task.data, task.train, self.pack), PhotoAugmentation(task.model, fill)
+        photos, model = Photos.of(task.data, task.train, self.pack), task.model
+        sizes = [model.phase(epoch)[0] for epoch in range(model.epochs)]
+        augment = {size: PhotoAugmentation(model.model_copy(update={"size": size}), fill) for size in set(sizes)}
         labels = task.labels(task.train).numpy()
-        return TrainingItems(lambda epoch, index: augment(photos.open(index), epoch, index), labels)
+        return TrainingItems(lambda epoch, index: augment[sizes[epoch]](photos.open(index), epoch, index), labels)
 
     def views(self, photos: pd.DataFrame, views: Sequence[str]) -> ViewItems:
         model, files = self.task.model, Photos.of(self.task.data, photos)

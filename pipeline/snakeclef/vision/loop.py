@@ -16,7 +16,7 @@ from snakeclef.console import progress as progress_bar
 from snakeclef.console import say
 from snakeclef.errors import CardIsFull, RunError, Stopped
 from snakeclef.vision.batching import Batching, steps
-from snakeclef.vision.building import create_network, trained_part
+from snakeclef.vision.building import create_network, take_over, trained_part
 from snakeclef.vision.checkpoint import Progress, load_checkpoint, save_checkpoint
 from snakeclef.vision.inference import chunks, infer
 from snakeclef.vision.learner import Learner
@@ -25,12 +25,13 @@ from snakeclef.vision.machine import Machine
 from snakeclef.vision.network import Network
 from snakeclef.vision.optimiser import learning_rate
 from snakeclef.vision.task import Task
+from snakeclef.vision.weights import load_weights
 from snakeclef.workspace import write_text
 
 # The host reads the loss, and so waits for the device, once in this many steps.
 REPORT_STEPS = 50
 # A look at held-out photos is for the learning curve alone, so it is kept to a small part of the run.
-LOOKS, LOOK_PHOTOS = 4, 2000
+LOOKS, LOOK_SHARE, LOOK_PHOTOS = 4, 0.01, (200, 2000)
 
 
 @contextmanager
@@ -47,11 +48,13 @@ def train(
 ) -> tuple[Network, Progress]:
     task = feed.task
     model, world, photos = task.model, machine.world, len(task.train)
-    network = create_network(model, len(task.classes), machine.device, load=not checkpoint.exists())
+    network = create_network(model, len(task.classes), machine.device, load=not (checkpoint.exists() or task.start))
+    if task.start and not checkpoint.exists():
+        take_over(network, load_weights(task.start, task.classes.tolist()))
     network = trained_part(network, model)
     if batching.checkpointing:
         network.backbone.set_grad_checkpointing()
-    learner = Learner(network, model, task.shift, machine, compiled)
+    learner = Learner(network, model, task.class_sizes, machine, compiled)
     progress = Progress()
     if checkpoint.exists():
         progress, state = load_checkpoint(checkpoint)
@@ -74,6 +77,8 @@ def train(
             rate = learning_rate(model, batching.total, epochs_done / model.epochs)
             losses.append(learner.step(step, next_batch, rate))
             progress.epoch, progress.offset = step.end
+            done = (progress.epoch + progress.offset / photos) / model.epochs
+            learner.update_average(step.photos / photos / model.epochs, done)
             progress.seconds = time.monotonic() - began
             bar.update(step.photos)
 
@@ -116,7 +121,8 @@ def _look_at_held_out(network: Network, feed: PhotoFeed, machine: Machine) -> di
     task = feed.task
     if task.held_out.empty:
         return {}
-    sample = task.held_out.sample(min(LOOK_PHOTOS, len(task.held_out)), random_state=0)
+    count = int(np.clip(LOOK_SHARE * len(task.train) * task.model.epochs, *LOOK_PHOTOS))
+    sample = task.held_out.sample(min(count, len(task.held_out)), random_state=0)
     labels = task.labels(sample).numpy()
     items = feed.views(sample, ("centre",))
     outputs = infer(network, items, chunks(len(sample)), machine.never_stopping(), label="")

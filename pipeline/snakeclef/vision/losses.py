@@ -1,8 +1,23 @@
-"""ELAL, the effective logit adjustment loss."""
+"""The losses: ELAL (the effective logit adjustment loss), cross-entropy and seesaw."""
+
+from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from snakeclef.settings import Model
+
+# logits, soft targets: [..., classes] -> [...]
+Loss = Callable[[Tensor, Tensor], Tensor]
+SEESAW_P, SEESAW_Q = 0.8, 2.0
+
+
+def create_loss(model: Model, class_sizes: Tensor) -> Loss:
+    if model.loss == "seesaw":
+        return partial(seesaw, log_sizes=class_sizes.float().clamp(min=1).log())
+    return partial(elal, shift=elal_shift(class_sizes, model.beta, model.tau if model.loss == "elal" else 0))
 
 
 def elal_shift(class_sizes: Tensor, beta: float, tau: float) -> Tensor:
@@ -14,9 +29,23 @@ def elal_shift(class_sizes: Tensor, beta: float, tau: float) -> Tensor:
     return (tau * (effective / effective.sum()).log()).float()
 
 
-def elal(logits: Tensor, targets: Tensor, shift: Tensor) -> Tensor:
+def elal(logits: Tensor, targets: Tensor, shift: Tensor | float = 0) -> Tensor:
     """Cross-entropy of the shifted logits. logits, soft targets: [..., classes] -> [...]. A zero shift is plain."""
     return -(targets * F.log_softmax(logits.float() + shift, dim=-1)).sum(-1)
+
+
+def seesaw(logits: Tensor, targets: Tensor, log_sizes: Tensor) -> Tensor:
+    """For true class i, class j's term in the softmax is scaled by min(1, n_j / n_i)^p · max(1, p_j / p_i)^q.
+
+    A mixed target has two true classes. What label smoothing spreads over the rest is plain cross-entropy.
+    """
+    logits, targets = torch.broadcast_tensors(logits.float(), targets)
+    shares, true = targets.topk(2)
+    mitigation = SEESAW_P * (log_sizes - log_sizes[true][..., None]).clamp(max=0)
+    compensation = SEESAW_Q * (logits[..., None, :] - logits.gather(-1, true)[..., None]).detach().clamp(min=0)
+    losses = -F.log_softmax(logits[..., None, :] + mitigation + compensation, -1).gather(-1, true[..., None])[..., 0]
+    spread = targets.amin(-1, keepdim=True) * (targets.shape[-1] > 2)
+    return ((shares - spread) * losses).sum(-1) + elal(logits, spread)
 
 
 def soft_targets(labels: Tensor, classes: int, smoothing: float) -> Tensor:

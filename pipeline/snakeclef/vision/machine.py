@@ -29,6 +29,10 @@ class Machine:
         return self.world.precision if self.settings.precision == "auto" else self.settings.precision
 
     @property
+    def dtype(self) -> torch.dtype:
+        return PRECISIONS[self.precision]
+
+    @property
     def memory(self) -> int:
         """The bytes that this rank may use."""
         if self.device.type == "cuda":
@@ -48,7 +52,7 @@ class Machine:
     def autocast(self) -> torch.autocast:
         # Each weight is used once a pass, so a cache of their casts would only cost memory.
         reduced = self.precision != "fp32"
-        return torch.autocast(self.device.type, PRECISIONS[self.precision] if reduced else None, reduced, False)
+        return torch.autocast(self.device.type, self.dtype if reduced else None, reduced, False)
 
     def compiles(self, seconds_of_work: float) -> bool:
         if self.settings.compile is not None:

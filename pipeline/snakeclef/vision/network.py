@@ -7,7 +7,7 @@ from timm.models import VisionTransformer
 from torch import Tensor, nn
 
 from snakeclef.errors import InputError
-from snakeclef.vision.losses import elal
+from snakeclef.vision.losses import Loss
 
 # The share of the patch tokens that tuned blocks see in training. It stands in for augmentation, and halves the work.
 KEPT_TOKENS = 0.5
@@ -48,9 +48,9 @@ class Network(nn.Module):
             logits: Tensor = self.backbone.forward_head(features.float(), pre_logits=pre_logits)
         return logits
 
-    def losses(self, images: Tensor, targets: Tensor, shift: Tensor) -> Tensor:
+    def losses(self, images: Tensor, targets: Tensor, loss: Loss) -> Tensor:
         """[photos]."""
-        return elal(self(images), targets, shift)
+        return loss(self(images), targets)
 
 
 class Trunk(nn.Module):

@@ -3,22 +3,38 @@
 import math
 
 import torch
-from timm.optim import create_optimizer_v2
-from torch import nn
+from timm.optim import create_optimizer_v2, param_groups_layer_decay
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from snakeclef.settings import Model
+from snakeclef.vision.backbones import classifier_layers
+from snakeclef.vision.machine import Machine
+from snakeclef.vision.muon import Muon
 from snakeclef.vision.network import Network
 
 TRANSFORMER_LAYER_DECAY = 0.75
 
 
-def create_optimiser(network: Network, model: Model) -> Optimizer:
+def layer_decay(network: Network, model: Model) -> float:
     has_batch_norm = any(isinstance(module, nn.BatchNorm2d) for module in network.backbone.modules())
-    layer_decay = model.layer_decay or (1 if has_batch_norm else TRANSFORMER_LAYER_DECAY)
+    return model.layer_decay or (1 if has_batch_norm else TRANSFORMER_LAYER_DECAY)
+
+
+def freeze_slow_layers(network: Network, model: Model) -> None:
+    """timm freezes them as it forms its groups."""
+    if model.freeze_below:
+        decay = layer_decay(network, model)
+        param_groups_layer_decay(network.backbone, layer_decay=decay, no_opt_scale=model.freeze_below)
+
+
+def create_optimisers(network: Network, model: Model, machine: Machine) -> list[Optimizer]:
+    """Each parameter that trains is in one of them."""
+    freeze_slow_layers(network, model)
+    decay = layer_decay(network, model)
     optimiser: Optimizer = create_optimizer_v2(
-        network.backbone, model.optimiser, lr=0, weight_decay=model.weight_decay, fused=True,
-        layer_decay=layer_decay if layer_decay < 1 else None,
+        network.backbone, "sgd" if model.optimiser == "sgd" else "adamw", lr=0, weight_decay=model.weight_decay,
+        layer_decay=decay if decay < 1 else None, fused=True,
     )  # fmt: skip
     # The plug-in module, which stands above the backbone's last layer.
     added = [parameter for name, parameter in network.named_parameters() if not name.startswith("backbone.")]
@@ -30,7 +46,20 @@ def create_optimiser(network: Network, model: Model) -> Optimizer:
         # Fused SGD leaves its momentum uninitialised if the first step is skipped.
         for parameter in (parameter for group in optimiser.param_groups for parameter in group["params"]):
             optimiser.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
-    return optimiser
+    if model.optimiser != "muon":
+        return [optimiser]
+    matrices, groups = _hidden_matrices(network.backbone), []
+    for group in optimiser.param_groups:
+        groups.append({key: group.get(key, 1) for key in ("lr", "lr_scale", "weight_decay")})
+        groups[-1]["params"] = [weight for weight in group["params"] if weight in matrices and weight.requires_grad]
+        group["params"] = [weight for weight in group["params"] if weight not in matrices]
+    return [optimiser, Muon(groups, machine)] if any(group["params"] for group in groups) else [optimiser]
+
+
+def _hidden_matrices(backbone: nn.Module) -> set[Tensor]:
+    """Not the classifier, nor the thin ones of a stem or a depthwise convolution."""
+    layers = {module for module in backbone.modules() if isinstance(module, nn.Linear | nn.Conv2d)}
+    return {layer.weight for layer in layers - set(classifier_layers(backbone)) if min(layer.weight.shape[:2]) > 3}
 
 
 def learning_rate(model: Model, total_batch: int, progress: float) -> float:

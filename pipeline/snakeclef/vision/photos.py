@@ -24,7 +24,8 @@ from snakeclef.vision.world import cores
 from snakeclef.workspace import atomic
 
 SHARD_PHOTOS = 1024
-BYTES_PER_SQUARE_SIDE = 0.8  # a 4:3 JPEG of quality 95, over its short side squared
+QUALITY = 90  # 95 takes a sixth longer to decode
+BYTES_PER_SQUARE_SIDE = 0.6  # a 4:3 JPEG of that quality, over its short side squared
 
 
 @dataclass(frozen=True)
@@ -68,8 +69,9 @@ class Pack:
 
     @classmethod
     def plan(cls, cache: Path, train: pd.DataFrame, model: Model) -> Self | None:
-        """At this side, the smallest random crop still has a pixel for each of the input's."""
+        """Unless the member names the side, the smallest random crop still has a pixel for each of the input's."""
         side = 32 * math.ceil(model.size / min(math.sqrt(model.crop_area), model.crop_fraction) / 32)
+        side = side if isinstance(model.shrink, bool) else model.shrink
         large = train[train["usable"] & (train["short_side"] > 1.25 * side)].drop_duplicates("digest")
         if model.frozen or not model.shrink or large.empty:
             return None
@@ -111,5 +113,5 @@ class Pack:
 
 def _shrink(photos: Photos, side: int, index: int) -> bytes:
     jpeg = io.BytesIO()
-    imaging.resize_short_side(photos.open(index, side), side).save(jpeg, "JPEG", quality=95)
+    imaging.resize_short_side(photos.open(index, side), side).save(jpeg, "JPEG", quality=QUALITY)
     return jpeg.getvalue()

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from snakeclef.settings import Model
-from snakeclef.vision.losses import elal_shift
 
 
 @dataclass(frozen=True)
@@ -21,6 +20,7 @@ class Task:
     data: Path
     cache: Path
     start_digest: str  # of the local checkpoint, if any
+    start: Path | None  # the weights of the member that this one starts from
     train: pd.DataFrame  # rows of the photo table
     held_out: pd.DataFrame
 
@@ -28,7 +28,5 @@ class Task:
         return torch.tensor(self.classes.get_indexer(pd.Index(photos["class_id"])))
 
     @cached_property
-    def shift(self) -> Tensor:
-        """[classes]: ELAL's shift, or zeros for plain cross-entropy."""
-        sizes = self.labels(self.train).bincount(minlength=len(self.classes))
-        return elal_shift(sizes, self.model.beta, self.model.tau if self.model.loss == "elal" else 0)
+    def class_sizes(self) -> Tensor:
+        return self.labels(self.train).bincount(minlength=len(self.classes))

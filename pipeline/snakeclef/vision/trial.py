@@ -18,8 +18,10 @@ from snakeclef.vision.batching import BYTES_PER_PARAMETER, Batching, batchings
 from snakeclef.vision.building import create_network, trained_part
 from snakeclef.vision.inference import forward_in_parts
 from snakeclef.vision.loading import PhotoFeed
+from snakeclef.vision.losses import create_loss
 from snakeclef.vision.machine import Machine
 from snakeclef.vision.network import Network, Predictor, Trunk
+from snakeclef.vision.optimiser import freeze_slow_layers
 from snakeclef.vision.task import Task
 
 CPU_TRIAL_PIXELS = 8 * 224**2
@@ -40,22 +42,24 @@ class Trial:
 def try_member(task: Task, machine: Machine) -> Trial:
     model, world = task.model, machine.world
     with world.first_rank_first():  # one download
-        network = create_network(model, len(task.classes), machine.device)
+        network = create_network(model, len(task.classes), machine.device, load=not task.start)
     most = max(2, CPU_TRIAL_PIXELS // model.size**2) if machine.device.type == "cpu" else model.batch
     sample = torch.zeros(model.size, model.size, 3, dtype=torch.uint8, device=machine.device)
     whole: Predictor = Trunk(network, model.tuned_blocks) if model.frozen else network
     whole.eval()
 
-    def predict(photos: int) -> Tensor:
+    def predict(photos: int, size: int = model.size) -> Tensor:
         with torch.no_grad(), machine.autocast():
-            return forward_in_parts(whole, sample.expand(photos, -1, -1, -1))
+            return forward_in_parts(whole, sample[:size, :size].expand(photos, -1, -1, -1))
 
-    try:
-        output = predict(1)[0]
-    except torch.OutOfMemoryError:
-        raise
-    except (AssertionError, RuntimeError) as error:
-        raise InputError(f"{task.name}: {model.backbone} does not run at size {model.size}: {error}") from None
+    phases = [model.phase(epoch) for epoch in range(model.epochs)]
+    for size in sorted({model.size, *(size for size, _ in phases)}):
+        try:
+            output = predict(1, size)[0]
+        except torch.OutOfMemoryError:
+            raise
+        except (AssertionError, RuntimeError) as error:
+            raise InputError(f"{task.name}: {model.backbone} does not run at size {size}: {error}") from None
     inference = world.max(_seconds_a_photo(predict, min(most, 16), machine))[0] / world.size
     cached_bytes = 2 * (output.numel() + output.shape[-1]) * model.frozen
     if model.fits_head_only:
@@ -63,7 +67,9 @@ def try_member(task: Task, machine: Machine) -> Trial:
 
     loader = 0 if model.frozen else _loader_seconds(task, network)
     network = trained_part(network, model).train()
+    freeze_slow_layers(network, model)
     ways, step = _fitting_batchings(network, output[:-1] if model.frozen else sample, most, task, machine)
+    step *= statistics.mean((size / model.size) ** 2 * patches for size, patches in phases)
     # Workers load while the model steps.
     training = max(step, loader / machine.workers) if machine.workers else step + loader
     return Trial(inference, cached_bytes, world.max(training)[0] / world.size, _parameters(network), tuple(ways))
@@ -79,12 +85,13 @@ def _fitting_batchings(
     network: Network, sample: Tensor, most: int, task: Task, machine: Machine
 ) -> tuple[list[Batching], float]:
     """Arithmetic rules out what is too large, and a real step on every rank confirms the first that remains."""
-    world, settings, shift = machine.world, machine.settings, task.shift.to(machine.device)
+    world, settings, sizes = machine.world, machine.settings, task.class_sizes.to(machine.device)
+    criterion = create_loss(task.model, sizes)
 
     def loss(photos: int) -> Tensor:
         with machine.autocast():
             inputs = network.normalise(sample.expand(photos, *sample.shape).contiguous())
-            return network.losses(inputs, shift.softmax(0).expand(photos, -1), shift).sum()
+            return network.losses(inputs, (sizes / sizes.sum()).expand(photos, -1), criterion).sum()
 
     if task.model.frozen or not _can_checkpoint(network):
         settings = settings.model_copy(update={"checkpoint_activations": False})
@@ -95,7 +102,8 @@ def _fitting_batchings(
             network.backbone.set_grad_checkpointing()
         try:
             # The optimiser's moments will need room too.
-            _moments = sample.new_empty(_parameters(network) * BYTES_PER_PARAMETER // 2, dtype=torch.uint8)
+            state = BYTES_PER_PARAMETER // 2 + 4 * bool(task.model.averaging)
+            _moments = sample.new_empty(_parameters(network) * state, dtype=torch.uint8)
             seconds = _seconds_a_photo(lambda photos: loss(photos).backward(), min(most, way.card_batch), machine)
         except torch.OutOfMemoryError:
             seconds = math.inf

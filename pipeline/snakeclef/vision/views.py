@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 
 import numpy as np
+import torch
+import torch.nn.functional as F
 from PIL import Image
 
-from snakeclef.imaging import resize_short_side
 from snakeclef.settings import Model
 
 # How far down and across each crop lies, in the room that it has.
@@ -16,11 +17,17 @@ def resized_side(model: Model) -> int:
     return int(model.size / model.crop_fraction)
 
 
+def resample(photo: Image.Image, height: int, width: int, mode: str = "bicubic") -> np.ndarray:
+    """uint8 [height, width, 3]. torch's antialiased kernel is Pillow's own, at three times the speed."""
+    pixels = torch.from_numpy(np.array(photo))[None].permute(0, 3, 1, 2)
+    return F.interpolate(pixels, (height, width), mode=mode, antialias=True)[0].permute(1, 2, 0).contiguous().numpy()
+
+
 def resize(photo: Image.Image, model: Model) -> np.ndarray:
-    side = resized_side(model)
-    return np.asarray(
-        photo.resize((side, side), Image.Resampling.BILINEAR) if model.squash else resize_short_side(photo, side)
-    )
+    side, short = resized_side(model), min(photo.size)
+    if model.squash:
+        return resample(photo, side, side, "bilinear")
+    return resample(photo, photo.height * side // short, photo.width * side // short)
 
 
 def cut_views(photo: Image.Image, model: Model, views: Sequence[str]) -> np.ndarray:

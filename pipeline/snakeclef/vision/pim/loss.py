@@ -5,18 +5,18 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from snakeclef.vision.losses import elal
+from snakeclef.vision.losses import Loss, elal
 from snakeclef.vision.pim.selector import Selection, take
 
 
-def block_loss(selection: Selection, targets: Tensor, shift: Tensor) -> Tensor:
+def block_loss(selection: Selection, targets: Tensor, loss: Loss) -> Tensor:
     """Lb: cross-entropy of the map's mean logits."""
-    return elal(selection.logits.mean(1), targets, shift)
+    return loss(selection.logits.mean(1), targets)
 
 
-def selected_loss(selection: Selection, targets: Tensor, shift: Tensor) -> Tensor:
+def selected_loss(selection: Selection, targets: Tensor, loss: Loss) -> Tensor:
     """Ls: the mean cross-entropy of the kept points."""
-    return elal(take(selection.logits, selection.kept), targets[:, None], shift).mean(1)
+    return loss(take(selection.logits, selection.kept), targets[:, None]).mean(1)
 
 
 def flattening_loss(selection: Selection) -> Tensor:
@@ -32,16 +32,15 @@ class PimLoss(nn.Module):
         self.block, self.selected, self.flattening, self.combiner = block, selected, flattening, combiner
 
     def forward(
-        self, selections: Sequence[Selection], combined: Tensor | None, targets: Tensor, shift: Tensor | None = None
+        self, selections: Sequence[Selection], combined: Tensor | None, targets: Tensor, loss: Loss = elal
     ) -> Tensor:
-        """[photos]. combined: the combiner's logits. targets: soft, [photos, classes]. shift: ELAL's, [classes]."""
-        shift = torch.zeros_like(targets[0]) if shift is None else shift
+        """[photos]. combined: the combiner's logits. targets: soft, [photos, classes]."""
         # Lb and Lc are taken even at weight zero, so that every parameter has the gradient that DDP waits for.
-        terms = [self.block * block_loss(selection, targets, shift) for selection in selections]
+        terms = [self.block * block_loss(selection, targets, loss) for selection in selections]
         if self.selected:
-            terms += [self.selected * selected_loss(selection, targets, shift) for selection in selections]
+            terms += [self.selected * selected_loss(selection, targets, loss) for selection in selections]
         if self.flattening:
             terms += [self.flattening * flattening_loss(selection) for selection in selections]
         if combined is not None:
-            terms.append(self.combiner * elal(combined, targets, shift))
+            terms.append(self.combiner * loss(combined, targets))
         return torch.stack(terms).sum(0)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from snakeclef.errors import InputError
 from snakeclef.settings import Model, Pim
+from snakeclef.vision.losses import Loss
 from snakeclef.vision.network import Network
 from snakeclef.vision.pim.combiner import GraphCombiner, MlpCombiner, SumCombiner
 from snakeclef.vision.pim.fpn import FPN
@@ -59,8 +60,8 @@ class PimNetwork(Network):
     def forward(self, images: Tensor) -> Tensor:
         return self.heads(*self.parts(four_maps(self.backbone, images)))
 
-    def losses(self, images: Tensor, targets: Tensor, shift: Tensor) -> Tensor:
-        losses: Tensor = self.loss(*self.parts(four_maps(self.backbone, images)), targets, shift)
+    def losses(self, images: Tensor, targets: Tensor, loss: Loss) -> Tensor:
+        losses: Tensor = self.loss(*self.parts(four_maps(self.backbone, images)), targets, loss)
         return losses
 
     @staticmethod

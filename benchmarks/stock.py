@@ -1,0 +1,106 @@
+"""The baseline: a member's recipe, trained and asked with timm's and torchvision's own parts."""
+
+import numpy as np
+import timm
+import torch
+from PIL import Image
+from timm.data import Mixup, create_transform
+from timm.loss import SoftTargetCrossEntropy
+from timm.optim import create_optimizer_v2
+from timm.scheduler import CosineLRScheduler
+from torchvision import transforms
+
+from snakeclef.settings import Model
+
+
+class Photos(torch.utils.data.Dataset):
+    def __init__(self, paths, labels, transform):
+        self.paths, self.labels, self.transform = paths, labels, transform
+
+    def __len__(self):
+        return len(self.paths)
+
+    def __getitem__(self, index):
+        return self.transform(Image.open(self.paths[index]).convert("RGB")), self.labels[index]
+
+
+def colours(model: Model) -> dict:
+    published = timm.get_pretrained_cfg(model.backbone)
+    return {"mean": published.mean, "std": published.std}
+
+
+def training_transform(model: Model):
+    return create_transform(
+        model.size, is_training=True, scale=(model.crop_area, 1), auto_augment=model.randaugment or None,
+        color_jitter=None, interpolation="bicubic", re_prob=model.erasing, re_mode="pixel", **colours(model),
+    )  # fmt: skip
+
+
+def ten_crop_transform(model: Model):
+    return transforms.Compose([
+        transforms.Resize(int(model.size / model.crop_fraction), transforms.InterpolationMode.BICUBIC),
+        transforms.ToTensor(), transforms.Normalize(**colours(model)), transforms.TenCrop(model.size), torch.stack,
+    ])  # fmt: skip
+
+
+class Trainer:
+    def __init__(self, model: Model, class_sizes, steps: int, device, dtype, compiled=False):
+        self.device, self.dtype = torch.device(device), dtype
+        self.network = timm.create_model(
+            model.backbone, pretrained=False, num_classes=len(class_sizes), img_size=model.size, global_pool="avg",
+            drop_path_rate=model.drop_path,
+        )  # fmt: skip
+        if model.pretrained:  # the paper's head: the mean of the patches, a fresh LayerNorm, weights near zero
+            published = timm.create_model(model.backbone, pretrained=True, num_classes=0, img_size=model.size)
+            self.network.load_state_dict(published.state_dict(), strict=False)
+        torch.nn.init.trunc_normal_(self.network.head.weight, std=2e-5)
+        self.network.to(device)
+        self.forward = torch.compile(self.network) if compiled else self.network
+        self.optimiser = create_optimizer_v2(
+            self.network, "adamw", lr=model.base_lr * model.batch / 256, weight_decay=model.weight_decay,
+            layer_decay=model.layer_decay, fused=True,
+        )  # fmt: skip
+        warmup = round(model.warmup * steps)
+        self.schedule = CosineLRScheduler(
+            self.optimiser, steps - warmup, model.min_lr, warmup_t=warmup, warmup_prefix=True, t_in_epochs=False
+        )
+        self.mix = Mixup(model.mixup, model.cutmix, label_smoothing=model.label_smoothing, num_classes=len(class_sizes))
+        effective = (1 - model.beta ** np.asarray(class_sizes, float)) / (1 - model.beta)
+        self.shift = torch.tensor(model.tau * np.log(effective / effective.sum()), dtype=torch.float32, device=device)
+        self.scaler = torch.amp.GradScaler(self.device.type, enabled=dtype == torch.float16)
+        self.steps_taken = 0
+
+    def autocast(self):
+        return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
+
+    def step(self, images, labels):
+        images, targets = self.mix(images.to(self.device, non_blocking=True), labels.to(self.device, non_blocking=True))
+        with self.autocast():
+            loss = SoftTargetCrossEntropy()(self.forward(images) + self.shift, targets)
+        self.scaler.scale(loss).backward()
+        self.scaler.step(self.optimiser)
+        self.scaler.update()
+        self.optimiser.zero_grad()
+        self.steps_taken += 1
+        self.schedule.step_update(self.steps_taken)
+
+    @torch.inference_mode()
+    def ten_crop_logits(self, model: Model, paths, views=slice(None)) -> np.ndarray:
+        """[photos, views, classes], with the views in torchvision's order: the centre is number 4."""
+        self.network.eval()
+        logits = []
+        for crops, _ in torch.utils.data.DataLoader(Photos(paths, [0] * len(paths), ten_crop_transform(model)), 4):
+            crops = crops[:, views]
+            with self.autocast():
+                flat = self.network(crops.flatten(0, 1).to(self.device))
+            logits.append(flat.float().unflatten(0, crops.shape[:2]).cpu())
+        return torch.cat(logits).numpy()
+
+
+def training_batches(model: Model, paths, labels, workers=0):
+    photos = Photos(paths, labels, training_transform(model))
+    loader = torch.utils.data.DataLoader(
+        photos, model.batch, shuffle=True, drop_last=True, num_workers=workers, persistent_workers=workers > 0
+    )
+    for _ in range(model.epochs):
+        yield from loader

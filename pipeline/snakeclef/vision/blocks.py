@@ -1,0 +1,69 @@
+"""Changes to timm's blocks that keep their maths and their weights' names, and save time."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from timm.models.vision_transformer import Attention, Block
+from torch import Tensor, nn
+
+
+def _add_branch(tokens: Tensor, rows: Tensor | None, scale: Tensor, *layers: nn.Module) -> Tensor:
+    """tokens: [photos, tokens, width]. The branch is added, times `scale`, to `rows` of them; None for all."""
+    branch = tokens if rows is None else tokens.index_select(0, rows)
+    for layer in layers:
+        branch = layer(branch)
+    return tokens.addcmul(branch, scale) if rows is None else tokens.index_add(0, rows, branch.float() * scale)
+
+
+class SkippingBlock(Block):
+    """It leaves out the work that stochastic depth would throw away."""
+
+    add_branch: Callable[..., Tensor]
+
+    def forward(self, x: Tensor, *arguments: Any, **options: Any) -> Tensor:
+        if not self.training:
+            return super().forward(x, *arguments, **options)
+        x = self._add(x, self.drop_path1, self.norm1, self.attn, self.ls1)
+        return self._add(x, self.drop_path2, self.norm2, self.mlp, self.ls2)
+
+    def _add(self, tokens: Tensor, drop_path: nn.Module, *layers: nn.Module) -> Tensor:
+        keep = 1 - getattr(drop_path, "drop_prob", 0)
+        # Drawn on the host, which must know the count, and by torch, whose generator checkpointing rewinds.
+        kept = np.flatnonzero(torch.empty(len(tokens)).bernoulli_(keep).numpy()) if keep < 1 else range(len(tokens))
+        # With none kept, one photo goes through with no weight, since DDP waits for every gradient.
+        scale = tokens.new_full((), 1 / keep if len(kept) else 0)
+        if len(kept) == len(tokens):
+            return self.add_branch(tokens, None, scale, *layers)
+        rows = torch.as_tensor(kept if len(kept) else [0]).to(tokens.device, non_blocking=True)
+        return self.add_branch(tokens, rows, scale, *layers)
+
+
+def skip_dropped_work(backbone: nn.Module, compiled: bool) -> bool:
+    """Return whether the backbone has such blocks. If `compiled`, their branches are, for any count of rows."""
+    blocks = [module for module in backbone.modules() if type(module) in (Block, SkippingBlock)]
+    if compiled:  # two branches; all, some or one of the rows; frozen or not; each phase
+        torch._dynamo.config.recompile_limit = 64
+    add_branch = torch.compile(_add_branch) if compiled else _add_branch
+    for block in blocks:
+        block.__class__ = SkippingBlock
+        block.add_branch = add_branch  # type: ignore[assignment]
+    return bool(blocks)
+
+
+def suit_attention_to_the_cpu(network: nn.Module) -> None:
+    """With bf16 but no AMX, torch's fused attention takes three times as long as two matrix products."""
+    if not torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported():
+        return
+    for module in network.modules():
+        if hasattr(module, "fused_attn"):
+            module.fused_attn = False  # type: ignore[assignment]
+        if type(module) is Attention:
+            module.qkv.register_forward_hook(partial(_lay_out_by_head, module.num_heads))
+
+
+def _lay_out_by_head(heads: int, _layer: nn.Module, _inputs: object, qkv: Tensor) -> Tensor:
+    """One copy, after which timm's own reshape and permute give contiguous queries, keys and values."""
+    return qkv.unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4).contiguous().permute(1, 3, 0, 2, 4)
