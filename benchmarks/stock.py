@@ -47,8 +47,8 @@ class Trainer:
     def __init__(self, model: Model, class_sizes, steps: int, device, dtype, compiled=False):
         self.device, self.dtype = torch.device(device), dtype
         self.network = timm.create_model(
-            model.backbone, pretrained=False, num_classes=len(class_sizes), img_size=model.size, global_pool="avg",
-            drop_path_rate=model.drop_path,
+            model.backbone, pretrained=False, num_classes=len(class_sizes), img_size=model.size,
+            global_pool="avg" if model.pool == "mean" else "token", drop_path_rate=model.drop_path,
         )  # fmt: skip
         if model.pretrained:  # the paper's head: the mean of the patches, a fresh LayerNorm, weights near zero
             published = timm.create_model(model.backbone, pretrained=True, num_classes=0, img_size=model.size)

@@ -11,9 +11,11 @@ SECTIONS = {
     "[data]": settings.Data,
     "[folds]": settings.Folds,
     "[members.NAME]": settings.Model,
+    "[[members.NAME.phases]]": settings.Phase,
     "[members.NAME.pim]": settings.Pim,
     "[members.NAME], outside": settings.Outside,
     "[priors]": settings.Priors,
+    "[decisions]": settings.Deciding,
     "[hardware]": settings.Hardware,
 }
 

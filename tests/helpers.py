@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -12,8 +13,9 @@ from safetensors.torch import load_file
 from snakeclef.cli import main
 from snakeclef.settings import Hardware, Model
 from snakeclef.stopping import Stop
-from snakeclef.tables.snakeclef import TEST, TRAIN
+from snakeclef.tables.snakeclef import HERPMAPPER, INATURALIST, TEST, TEST_2023, TRAIN, VALIDATION
 from snakeclef.tables.synthetic import TEST_ROOT, TRAIN_ROOT
+from snakeclef.tables.venom import VENOM
 from snakeclef.vision.machine import Machine
 from snakeclef.vision.world import World, native_precision
 
@@ -123,3 +125,26 @@ def finish(process, expect=0):
     output = process.communicate(timeout=600)[0]
     assert process.returncode == expect, output
     return output
+
+
+def as_2023(project):
+    """Lay the synthetic download out as 2023's. HerpMapper's ids have lost their prefix, and collide."""
+    train, test = (project.table(split).drop(columns="country") for split in ("train", "test"))
+    part = pd.factorize(train["observation_id"])[0] % 5
+    (project.data / TRAIN_ROOT).rename(project.data / "SnakeCLEF2023-small_size")
+    (project.data / TEST_ROOT).rename(project.data / "pubtest")
+    for path in project.data.glob("SnakeCLEF2022-*"):
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+    herpmapper = train[part == 1].copy()
+    herpmapper["observation_id"] = [*train["observation_id"][part == 2].unique(), *range(99)][: len(herpmapper)]
+    for path in herpmapper["file_path"]:
+        os.renames(project.data / "SnakeCLEF2023-small_size" / path, project.data / "herpmapper/HMP" / path)
+    tables = {
+        INATURALIST: train[part != 1],  # as a user's own merge may, it lists the validation photos too
+        VALIDATION: train[part == 0].assign(captive="FALSE"),
+        HERPMAPPER: herpmapper.assign(file_path="HMP/" + herpmapper["file_path"]),
+        TEST_2023: test.assign(file_path="pubtest/" + test["file_path"], captive="FALSE"),
+        VENOM: pd.DataFrame({"class_id": range(0, 30, 5), "MIVS": [1, 0, 0, 1, 0, 0]}),
+    }
+    for name, table in tables.items():
+        table.rename(columns={"file_path": "image_path"}).to_csv(project.data / name, index=False)

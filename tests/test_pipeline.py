@@ -16,7 +16,8 @@ from PIL import Image
 
 from helpers import CPU, ROOT, member_settings, read_text_table, tiny_model
 from snakeclef import artifacts
-from snakeclef.cli import STAGES, main
+from snakeclef.cli import main
+from snakeclef.commands import STAGES
 from snakeclef.tables.synthetic import ANSWERS, TEST_ROOT, TRAIN_ROOT
 from snakeclef.vision.building import create_network
 
@@ -44,7 +45,7 @@ def test_run_all_takes_the_demo_far_above_chance_and_then_does_nothing(tmp_path,
 
 
 def test_what_a_run_leaves(project):
-    project.run("run", *member_settings(folds=[0, 2], views="ten-crop"))
+    project.run("run", *member_settings(folds=[0, 2], views="ten-crop"), "decisions.objective=accuracy")
     train, test, submission = project.table("train"), project.table("test"), project.submission()
     assert list(submission) == ["ObservationId", "class_id"]
     assert submission["ObservationId"].tolist() == test["observation_id"].unique().tolist()

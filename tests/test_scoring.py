@@ -1,14 +1,21 @@
-"""Priors, the ensemble and the metric, against examples worked by hand."""
+"""Priors, the ensemble and the metrics, against examples worked by hand and against scikit-learn."""
+
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
+from sklearn.metrics import f1_score, precision_recall_fscore_support
 
-from snakeclef.scoring.ensemble import TEST, Source, combine
-from snakeclef.scoring.metrics import class_scores
-from snakeclef.scoring.priors import Prior, count_photos
-from snakeclef.settings import Priors
+from snakeclef.scoring.analysis import by_species, least_sure_confidence
+from snakeclef.scoring.decisions import Decisions, Rule, best_for_macro_f1, expected_venom_costs
+from snakeclef.scoring.ensemble import combine
+from snakeclef.scoring.metrics import Tally, bootstrap, class_scores, venom_scores
+from snakeclef.scoring.observations import PARTS, TEST, Observations, Source
+from snakeclef.scoring.priors import Prior, count_observations
+from snakeclef.scoring.smoothing import Cells, Smoothing, log_likelihoods
+from snakeclef.settings import Outside, Priors
 
 CLASSES = pd.Index(["3", "20", "100"])
 TRAIN = pd.DataFrame(
@@ -21,90 +28,163 @@ TRAIN = pd.DataFrame(
         ("100", "AU", "True", "Victoria", 1),
     ],
     columns=["class_id", "code", "endemic", "country", "fold"],
-)
+).assign(observation_id=list("abcdef"))
 RANGES = pd.DataFrame({"code": ["NA", "KM"], "class_id": ["20", "100"]})
 
 
-def prior(fields, without_fold=None, **settings):
-    return Prior.fit(count_photos(TRAIN, fields, RANGES), CLASSES, fields, Priors(**settings), without_fold)
-
-
-def test_masks():
-    photos = pd.DataFrame({"code": ["BR", "NA", "KM", "unknown", "FR"]})
-    assert prior(["code"], kind="masks").factors(photos).tolist() == [[1, 1, 0], [1, 1, 0], [0, 0, 1], [1] * 3, [1] * 3]
-    assert prior(["code"], kind="masks", iso_mapping=False).factors(photos[1:3]).tolist() == [[1, 0, 0], [1, 1, 1]]
-    assert prior(["country"], kind="masks").factors(pd.DataFrame({"country": ["Bahia"]})).tolist() == [[0, 1, 0]]
-
-
-def test_where_masks_veto_every_class_those_that_pass_the_most_remain():
-    photos = pd.DataFrame({"code": ["BR", "BR"], "endemic": ["True", "False"], "country": ["Bahia", "Bahia"]})
-    assert prior(["code", "endemic"], kind="masks").factors(photos).tolist() == [[1, 1, 1], [1, 1, 0]]
-    assert prior(["code", "endemic", "country"], kind="masks").factors(photos).tolist() == [[0, 1, 0], [0, 1, 0]]
-
-
-def test_smoothed_counts():
-    photos = pd.DataFrame({"code": ["BR"]})
-    assert_allclose(prior(["code"], smoothing=1).factors(photos), [[3 / 4, 2 / 2, 1 / 2]])
-    assert_allclose(prior(["code"], smoothing=1, frequency_power=1).factors(photos), [[9 / 4, 4 / 2, 1 / 2]])
-
-
-def test_a_class_whose_places_are_withheld_is_not_vetoed():
-    # Without fold 0, class 20 has one photo, from nowhere. One of the three placed photos is from BR.
-    factors = prior(["code"], without_fold=0, iso_mapping=False).factors(pd.DataFrame({"code": ["BR"]}))
-    assert_allclose(factors, [[1.02 / 2.02, 1 / 3, 0.02 / 1.02]], rtol=1e-6)
-
-
-def test_a_held_out_photo_is_not_counted_in_its_own_prior():
-    assert prior(["code"], without_fold=0, kind="masks").factors(pd.DataFrame({"code": ["BR"]})).tolist() == [[1, 0, 0]]
-
-
-def photos(*rows):
-    return pd.DataFrame(rows, columns=["file_path", "observation_id", "code"]).assign(fold=TEST, label=-1)
+def prior(fields, without_fold=None, train=TRAIN, **settings):
+    return Prior.fit(count_observations(train, fields, RANGES), CLASSES, fields, Priors(**settings), without_fold)
 
 
 def source(member, **probabilities):
-    blocks = [np.log(np.array([row], np.float32)) + 7 for row in probabilities.values()]
-    return Source(member, pd.Index(list(probabilities)), blocks)
+    return Source.in_memory(member, list(probabilities), np.log(np.array(list(probabilities.values()), "f4")) + 7)
+
+
+def combined(rows, sources, prior, weights=None, **decisions):
+    """rows: file_path, observation_id, and the prior's fields. By default, the paper's way."""
+    photos = pd.DataFrame(rows, columns=["file_path", "observation_id", *prior.fields]).assign(fold=TEST, label=-1)
+    members = {one.member: Outside(scores="", weight=(weights or {}).get(one.member, 1)) for one in sources}
+    chosen = replace(Decisions.safe(members, list(prior.fields), Priors(kind="masks")), **decisions)
+    return combine(Observations(photos, sources, {TEST: prior}), [chosen] * (PARTS + 1), Rule())
+
+
+def factors(prior, *values):
+    """What the prior makes of a photo that says nothing."""
+    rows = [("a", str(place), *np.atleast_1d(value)) for place, value in enumerate(values)]
+    return combined(rows, [source("m", a=[1, 1, 1])], prior).probabilities
+
+
+def allowed(prior, *values):
+    return (factors(prior, *values) > 0.01).tolist()
+
+
+def test_masks():
+    everything = [1, 1, 1]
+    masks = allowed(prior(["code"], kind="masks"), "BR", "NA", "KM", "unknown", "FR")
+    assert masks == [[1, 1, 0], [1, 1, 0], [0, 0, 1], everything, everything]
+    assert allowed(prior(["code"], kind="masks", iso_mapping=False), "NA", "KM") == [[1, 0, 0], everything]
+    assert allowed(prior(["country"], kind="masks"), "Bahia") == [[0, 1, 0]]
+
+
+def test_where_masks_veto_every_class_those_that_pass_the_most_remain():
+    assert allowed(prior(["code", "endemic"], kind="masks"), ("BR", "True"), ("BR", "False")) == [[1, 1, 1], [1, 1, 0]]
+    assert allowed(prior(["code", "endemic", "country"], kind="masks"), ("BR", "True", "Bahia")) == [[0, 1, 0]]
+
+
+def test_a_held_out_observation_is_not_counted_in_its_own_prior():
+    assert allowed(prior(["code"], without_fold=0, kind="masks"), "BR") == [[1, 0, 0]]
+    moved = TRAIN.assign(code=TRAIN["code"].mask(TRAIN["fold"] == 0, "AU"))
+    assert_allclose(factors(prior(["code"], 0), "BR", "AU"), factors(prior(["code"], 0, moved), "BR", "AU"))
+
+
+def test_pitman_yor_by_hand():
+    # 3 of a class's 4 observations, over 2 values. The guess is (0.2 + 0.4) / 2, and then half way to 0.5.
+    cells = Cells(*np.array([[3], [4], [2], [0.2], [0.4], [0.5]]))
+    assert_allclose(cells.likelihood(Smoothing(1, 0.25, 0.5, 0.5)), (2.75 + 1.5 * 0.4) / 5)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_smoothed_likelihoods_are_positive_and_sum_to_one_in_each_region(seed):
+    rng = np.random.default_rng(seed)
+    counts, listed = rng.poisson(0.4, (9, 12)).astype("f4"), (rng.random((9, 12)) < 0.1 * (seed % 2)).astype("f4")
+    regions = rng.integers(0, 3, 9)
+    likelihoods = np.exp(log_likelihoods(counts, listed, regions))
+    assert (likelihoods > 0).all()
+    assert_allclose(pd.DataFrame(likelihoods).groupby(regions).sum(), 1, rtol=1e-4)
+
+
+def test_a_species_is_likelier_next_door_and_where_it_is_listed_than_far_away():
+    # Six species live in the first two countries, and six in the last two. The last species was seen in the first.
+    counts = np.kron(np.eye(2), np.array([[9, 1, 8, 9, 0, 1], [1, 7, 0, 1, 9, 8]]))
+    counts = np.c_[counts, [1, 0, 0, 0]].astype("f4")
+    listed, one_region = np.zeros_like(counts), np.zeros(4)
+    home, next_door, far, other = log_likelihoods(counts, listed, one_region)[:, -1]
+    assert home > next_door > far + 1
+    listed[:, :-1], listed[[0, 3], -1] = counts[:, :-1] > 0, 1
+    assert log_likelihoods(counts, listed, one_region)[3, -1] > other + 1
+
+
+def test_a_region_backs_off_to_its_country_and_its_name_may_recur():
+    nested, by_code = prior(["code", "country"]), prior(["code"])
+    assert_allclose(factors(nested, ("BR", "Acre"), ("BR", "Victoria")), factors(by_code, "BR", "BR"))
+    assert factors(nested, ("BR", "Bahia"))[0, 1] > factors(by_code, "BR")[0, 1]
 
 
 def test_the_papers_ensemble_joined_by_photo():
-    table = photos(("a", "1", "BR"), ("c", "2", "unknown"), ("b", "1", "BR"))
+    rows = ("a", "1", "BR"), ("c", "2", "unknown"), ("b", "1", "BR")
     sources = [
         source("large", a=[0.1, 0.2, 0.7], b=[0.5, 0.3, 0.2], c=[0.2, 0.2, 0.6]),
         source("huge", c=[0.6, 0.2, 0.2], b=[0.1, 0.8, 0.1], a=[0.4, 0.4, 0.2]),
     ]
-    result = combine(table, sources, {"large": 1, "huge": 3}, {TEST: prior(["code"], kind="masks")})
+    result = combined(rows, sources, prior(["code"], kind="masks"), {"huge": 3})
     # a: (0.1 + 3 x 0.4) / 4 = 0.325, (0.2 + 3 x 0.4) / 4 = 0.35;  b: 0.2, 0.675;  their sums: 0.525, 1.025
-    assert result.observations["observation_id"].tolist() == ["1", "2"]
-    assert_allclose(result.probabilities, [[0.525 / 1.55, 1.025 / 1.55, 0], [0.5, 0.2, 0.3]], rtol=1e-5)
+    assert result.table["observation_id"].tolist() == ["1", "2"]
+    assert_allclose(result.probabilities, [[0.525 / 1.55, 1.025 / 1.55, 0], [0.5, 0.2, 0.3]], atol=1e-6)
 
 
-def test_a_members_folds_share_its_weight_and_missing_rows_are_left_out():
+def test_a_members_models_are_averaged_as_logits_and_missing_rows_are_left_out():
     sources = [
-        source("folded", a=[0.8, 0.1, 0.1]),
-        source("folded", a=[0.4, 0.5, 0.1]),
+        source("folded", a=[16, 1, 1]),
+        source("folded", a=[4, 1, 1]),
         source("single", a=[0.2, 0.1, 0.7], b=[0.3, 0.3, 0.4]),
     ]
-    table = photos(("a", "1", "FR"), ("b", "2", "FR"), ("a", "3", "FR"))
-    result = combine(table, sources, {"folded": 1, "single": 1}, {TEST: prior(["code"])})
-    assert_allclose(result.probabilities, [[0.4, 0.2, 0.4], [0.3, 0.3, 0.4], [0.4, 0.2, 0.4]], rtol=1e-5)
-    assert result.observations["members"].tolist() == [2, 1, 2]
+    result = combined([("a", "1"), ("b", "2"), ("a", "3")], sources, prior([]))
+    assert_allclose(result.probabilities, [[0.5, 0.1, 0.4], [0.3, 0.3, 0.4], [0.5, 0.1, 0.4]], rtol=1e-5)
+    assert result.table["members"].tolist() == [2, 1, 2]
 
 
-def test_smoothed_priors_give_a_posterior_for_each_photo():
-    result = combine(
-        photos(("a", "1", "BR")), [source("m", a=[0.4, 0.3, 0.3])], {"m": 1}, {TEST: prior(["code"], smoothing=1)}
-    )
-    assert_allclose(result.probabilities, [np.array([0.3, 0.3, 0.15]) / 0.75], rtol=1e-5)
+def test_the_fitted_formula_by_hand():
+    # Halved logits give odds of 2 : 1 : 1 and 8 : 1 : 1, whose mean is 4 : 1 : 1. Two photos count as 4/3, and
+    # with a sharpness of 1.5 that is 16 : 1 : 1. The classes have 3, 2 and 1 observations.
+    chosen = {"pooling": "logits", "temperatures": {"m": 2}, "correlation": 0.5, "sharpness": 1.5, "frequency_power": 1}
+    result = combined([("a", "1"), ("b", "1")], [source("m", a=[4, 1, 1], b=[64, 1, 1])], prior([]), **chosen)
+    assert_allclose(result.probabilities, np.array([[48, 2, 1]]) / 51, rtol=1e-5)
 
 
 def test_an_allowed_class_wins_however_sure_the_model_is_and_no_photo_means_the_prior_alone():
-    sure = Source("m", pd.Index(["a"]), [np.array([[500, 0, -500]], np.float32)])
-    table = photos(("a", "1", "AU"), ("lost", "2", "BR"))
-    result = combine(table, [sure], {"m": 1}, {TEST: prior(["code"], kind="masks")})
-    assert_allclose(result.probabilities, [[0, 0, 1], [3 / 5, 2 / 5, 0]], rtol=1e-5)
+    sure = Source.in_memory("m", ["a"], np.array([[500, 0, -np.inf]], np.float32))
+    result = combined([("a", "1", "AU"), ("lost", "2", "BR")], [sure], prior(["code"], kind="masks"))
+    assert_allclose(result.probabilities, [[0, 0, 1], [3 / 5, 2 / 5, 0]], atol=1e-6)
 
 
-def test_macro_f1_is_over_true_and_predicted_classes():
-    scores = class_scores(np.array(list("aaab")), np.array(list("aacb")))
-    assert scores == pytest.approx({"macro_f1": (0.8 + 1 + 0) / 3, "accuracy": 0.75})
+@pytest.mark.parametrize("seed", range(5))
+def test_scores_are_scikit_learns(seed):
+    truth, guess = np.random.default_rng(seed).integers(0, 25, (2, 40))
+    assert class_scores(truth, guess)["macro_f1"] == pytest.approx(f1_score(truth, guess, average="macro"))
+    ours = by_species(pd.DataFrame({"class_id": truth, "answer": guess}), pd.Series(1, range(25)))
+    theirs = precision_recall_fscore_support(truth, guess, labels=range(25), zero_division=np.nan)
+    assert_allclose(ours[["precision", "recall", "f1", "observations"]].T, theirs)
+
+
+def test_the_venom_tracks_by_hand():
+    # Classes 2 and 3 are venomous. One mistake of each kind among four of each; every class has F1 1/2.
+    truth, guess = np.array([0, 0, 1, 1, 2, 2, 3, 3]), np.array([0, 3, 1, 0, 2, 1, 3, 2])
+    scores = venom_scores(truth, guess, np.array([False, False, True, True]))
+    assert scores == {"track1": round((50 + 10 * 75) / 11, 2), "track2": 1 + 2 + 5 + 2}
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_expected_venom_cost_is_the_mean_of_track_2(seed):
+    rng = np.random.default_rng(seed)
+    probabilities, venomous = rng.dirichlet(np.ones(5)), np.arange(5) < 2
+    costs = [[venom_scores(np.r_[true], np.r_[said], venomous)["track2"] for said in range(5)] for true in range(5)]
+    assert_allclose(expected_venom_costs(probabilities[None], venomous)[0], probabilities @ costs)
+
+
+def test_macro_f1_favours_a_rare_class_only_where_it_is_plausible():
+    probabilities = np.array([[0.6, 0.4, 0], [0.9, 0.1, 0]])
+    assert best_for_macro_f1(probabilities, np.array([100, 2, 50]), 0.2, 1).tolist() == [1, 0]
+
+
+def test_the_interval_of_an_accuracy_is_the_binomials_and_pairing_narrows_it():
+    truth, guess = np.zeros(400, int), np.arange(400) % 2
+    value, low, high = bootstrap(truth, guess, score=Tally.accuracy)
+    assert (value, low, high) == pytest.approx((0.5, 0.451, 0.549), abs=0.012)
+    assert bootstrap(truth, guess, guess) == (0, 0, 0)
+
+
+def test_sure_starts_where_the_precision_is_met_and_a_lucky_few_are_not_enough():
+    confidence = np.linspace(1, 0.5, 101)
+    # The first 50 are right, so 51 / (52 + k) passes 0.9 up to k = 4 wrong ones more.
+    assert least_sure_confidence(confidence, np.arange(101) < 50, 0.9) == confidence[53]
+    assert least_sure_confidence(confidence, np.arange(101) < 5, 0.9) is None

@@ -1,27 +1,16 @@
-"""The command line. Each command imports what it needs, so that `--help` starts at once."""
+"""The command line: run a command, and turn what goes wrong into a message and an exit code."""
 
-import argparse
-import json
 import os
 import sys
 import time
 import traceback
 from collections.abc import Sequence
-from pathlib import Path
 
+from snakeclef.commands import create_parser
 from snakeclef.console import is_first_rank, under_torchrun
 from snakeclef.errors import RunError, Stopped
 from snakeclef.stopping import interrupting_on_sigterm
 
-STAGES = {
-    "prepare": "find the data, check every photo and print an audit",
-    "folds": "split the training photos",
-    "train": "train every member",
-    "predict": "store each model's logits for test and held-out photos",
-    "priors": "count where each species was seen",
-    "ensemble": "combine members and priors into probabilities",
-    "submit": "write the submission and its report",
-}
 # Known by their text, since torch, gloo and safetensors wrap the system's error in their own.
 SYSTEM_FAILURES = {
     "No space left": "The disk is full: make room.",
@@ -33,7 +22,7 @@ SYSTEM_FAILURES = {
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(arguments)
+    options = create_parser().parse_args(arguments)
     try:
         with interrupting_on_sigterm():
             return int(options.action(options) or 0)
@@ -57,87 +46,3 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if under_torchrun():
         os._exit(failure.exit_code)  # An orderly exit would wait for the other ranks, which may wait for this one.
     return failure.exit_code
-
-
-def _run(options: argparse.Namespace) -> None:
-    from snakeclef.stages.opening import open_run
-    from snakeclef.stages.sequence import run_stages
-
-    run = open_run(options.data, options.recipe, options.out, options.set, options.redo)
-    run_stages(run, list(STAGES) if options.command == "run" else [options.command], options.lock_is_held)
-
-
-def _status(options: argparse.Namespace) -> int:
-    from snakeclef.stages.opening import open_run
-    from snakeclef.stages.status import status
-
-    text, is_finished = status(open_run(options.data, options.recipe, options.out, options.set, options.redo))
-    if is_finished or not options.check:
-        print(text)
-    return int(options.check and not is_finished)
-
-
-def _score(options: argparse.Namespace) -> None:
-    from snakeclef.stages.score import score
-
-    scores = score(options.submission, options.answers)
-    text = "macro F1 {macro_f1:.4f}, accuracy {accuracy:.4f}, on {observations:,} observations".format(**scores)
-    print(json.dumps(scores) if options.json else text)
-
-
-def _explain(options: argparse.Namespace) -> None:
-    from snakeclef.stages.explain import explain
-
-    explain(options.model, options.photos, options.out)
-
-
-def _clean(options: argparse.Namespace) -> None:
-    from snakeclef.stages.clean import clean
-    from snakeclef.workspace import Workspace
-
-    clean(Workspace(options.out), options.unused, options.all)
-
-
-def _parser() -> argparse.ArgumentParser:
-    flags = argparse.ArgumentParser(add_help=False)
-    flags.add_argument("--data", type=Path, metavar="DIR", help="the download, or your own photos (default: data/)")
-    flags.add_argument(
-        "--recipe", metavar="NAME|FILE", help="a built-in recipe or a TOML file (default: by data and GPU)"
-    )
-    flags.add_argument("--out", type=Path, default=Path(), metavar="DIR", help="holds folds/, submissions/ and runs/")
-    flags.add_argument(
-        "--set", action="extend", nargs="+", default=[], metavar="KEY=VALUE",
-        help="change a setting, such as priors.kind=masks or 'members.*.epochs=3'",
-    )  # fmt: skip
-    flags.add_argument(
-        "--redo", action="append", default=[], choices=STAGES, metavar="STAGE", help="run a stage even if it is done"
-    )
-    flags.add_argument("--lock-is-held", action="store_true", help=argparse.SUPPRESS)  # for the ranks that we start
-
-    parser = argparse.ArgumentParser(prog="snakeclef", description="From photos to a submission.")
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, summary in {"run": "run every stage that is out of date", **STAGES}.items():
-        commands.add_parser(name, parents=[flags], help=summary, description=summary).set_defaults(action=_run)
-
-    status = commands.add_parser("status", parents=[flags], help="show what is done and what is not")
-    status.add_argument("--check", action="store_true", help="print nothing and exit with 1 if there is work to do")
-    status.set_defaults(action=_status)
-
-    score = commands.add_parser("score", help="score a submission against answers")
-    score.add_argument("submission", type=Path)
-    score.add_argument("--answers", type=Path, required=True, metavar="FILE", help="a CSV of ids and labels")
-    score.add_argument("--json", action="store_true", help="print the scores as JSON")
-    score.set_defaults(action=_score)
-
-    explain = commands.add_parser("explain", help="draw where a trained model looks")
-    explain.add_argument("model", type=Path, metavar="MODEL", help="a model's folder in runs/models")
-    explain.add_argument("photos", type=Path, nargs="+", metavar="PHOTO")
-    explain.add_argument("--out", type=Path, required=True, metavar="FOLDER", help="where the sheets go")
-    explain.set_defaults(action=_explain)
-
-    clean = commands.add_parser("clean", help="delete caches and, if asked, models, of every recipe")
-    clean.add_argument("--out", type=Path, default=Path(), metavar="DIR", help="holds runs/")
-    clean.add_argument("--unused", action="store_true", help="also delete the models that no report or latest run uses")
-    clean.add_argument("--all", action="store_true", help="delete every model, score and cache in runs/")
-    clean.set_defaults(action=_clean)
-    return parser

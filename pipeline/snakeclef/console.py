@@ -19,6 +19,10 @@ def say(message: str) -> None:
         print(message, flush=True)
 
 
+def warn(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
 def progress(label: str, total: int, done: int = 0) -> Any:
     """A bar that counts photos. In a log file it writes a line every half minute; with no label, none."""
     from tqdm.auto import tqdm

@@ -1,8 +1,9 @@
 """Defaults, then a recipe, then `--set`."""
 
 import difflib
+import json
 import tomllib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from snakeclef.errors import InputError
 from snakeclef.settings import Model, Outside, Recipe
 
 BUILT_IN = Path(__file__).with_name("recipes")
-FILE_SETTINGS = ("file", "weights", "scores")
+FILE_SETTINGS = ("file", "weights", "scores", "venom")
 
 
 def built_in_names() -> list[str]:
@@ -50,6 +51,21 @@ def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
         raise InputError(f"Recipe {path.name}: {_explain(faults[0], tree)}") from None
 
 
+def as_overrides(settings: Mapping[str, object] | Sequence[str]) -> list[str]:
+    """Python's values as `--set` takes them, since torchrun's ranks get them as flags."""
+    if not isinstance(settings, Mapping):
+        return [settings] if isinstance(settings, str) else list(settings)
+    return [f"{key}={_as_toml(value)}" for key, value in settings.items()]
+
+
+def _as_toml(value: object) -> str:
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{json.dumps(key)} = {_as_toml(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return "[" + ", ".join(map(_as_toml, value)) + "]"
+    return json.dumps(value, default=str, ensure_ascii=False)
+
+
 def _anchor_files(table: dict[str, Any], folder: Path) -> None:
     """A path in a recipe is relative to the recipe."""
     for key, value in table.items():
@@ -70,6 +86,8 @@ def _share_settings(tree: dict[str, Any]) -> None:
 
 
 def _value(text: str) -> Any:
+    if text == "null":  # TOML has no way to unset
+        return None
     try:
         return tomllib.loads(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError:

@@ -28,6 +28,9 @@ VIEW_SETS: dict[str, tuple[str, ...]] = {
 }
 
 
+Objective = Literal["macro-f1", "accuracy", "venom-cost"]
+
+
 class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False)
 
@@ -43,6 +46,8 @@ class Data(Settings):
     """The column that holds the label, if it has no usual name."""
     observation_column: str | None = None
     """The column that ties photos of one individual together, if it has no usual name."""
+    venom: Path | None = None
+    """A CSV of `class_id` and `MIVS` (1 for medically important). Unset: `venomous_status_list.csv`, if it is there."""
     synthetic: bool = False
     """Generate the data, unless `--data` names some."""
 
@@ -139,7 +144,9 @@ class Model(Settings):
     tuned_blocks: int = Field(default=0, ge=0)
     """For a frozen ViT: train this many last blocks with the head, on cached tokens."""
     head_penalty: float = Field(default=0.2, gt=0)
-    """The L2 penalty of a frozen member's head."""
+    """The L2 penalty of a head that is fitted on frozen features."""
+    head_first: bool = True
+    """Before fine-tuning, fit a linear head on the frozen features of the weights that it starts from, if any."""
 
     epochs: int = Field(default=10, ge=1)
     """Passes over the training photos."""
@@ -205,7 +212,7 @@ class Model(Settings):
     crop_fraction: float = Field(default=0.875, ge=0.25, le=1)
     """For the views, the short side is resized to `size / crop_fraction`."""
     weight: float = Field(default=1.0, gt=0)
-    """The member's weight in the ensemble."""
+    """The member's weight in the ensemble, and where tuning starts from."""
     max_photos: int | None = Field(default=None, ge=1)
     """Leave this member out when the data has more photos than this."""
     needs_bf16: bool = False
@@ -238,6 +245,15 @@ class Model(Settings):
     @property
     def fits_head_only(self) -> bool:
         return self.frozen and not self.tuned_blocks
+
+    @property
+    def probe(self) -> "Model | None":
+        """The frozen member whose head this one starts with."""
+        has_features = (self.pretrained or self.weights) and not self.start_from
+        if self.frozen or self.head == "pim" or not (self.head_first and has_features):
+            return None
+        loss = "elal" if self.loss == "seesaw" else self.loss
+        return self.model_copy(update={"size": self.phase(0)[0], "crop_fraction": 1.0, "loss": loss})
 
     @property
     def head_names(self) -> tuple[str, ...]:
@@ -277,7 +293,7 @@ class Outside(Settings):
     scores: Path
     """Parquet: `file_path`, then a column of logits for each class. Labelled rows are taken as out-of-fold."""
     weight: float = Field(default=1.0, gt=0)
-    """The member's weight in the ensemble."""
+    """The member's weight in the ensemble, and where tuning starts from."""
 
 
 def _member_kind(member: Any) -> str:
@@ -290,15 +306,24 @@ MemberName = Annotated[str, StringConstraints(pattern=r"^\w[\w-]{0,59}$")]
 
 class Priors(Settings):
     kind: Literal["smoothed", "masks"] = "smoothed"
-    """`masks` are the paper's: a class never seen with a photo's value is ruled out."""
+    """`masks` is the paper's whole way: a class never seen with a value is ruled out, and nothing is tuned."""
     fields: tuple[str, ...] | None = None
     """The metadata columns to use. Unset: `code` and `endemic`; in your own tables, a `code` of countries."""
     iso_mapping: bool = True
     """Count the organisers' ISO mapping as evidence for `code`."""
-    smoothing: float = Field(default=0.02, gt=0)
-    """The photos added to each count, for `smoothed`."""
-    frequency_power: float = Field(default=0.0, ge=-2, le=2)
-    """Probabilities are multiplied by class size to this power."""
+    frequency_power: float | None = Field(default=None, ge=-2, le=2)
+    """Probabilities are multiplied by class size to this power. Unset: tuned, or 0 with masks."""
+
+
+class Deciding(Settings):
+    """How probabilities become answers."""
+
+    objective: Objective = "macro-f1"
+    """What the answers are to be best at. `venom-cost` is Track 2 of 2023 and 2024, and needs a venom list."""
+    tune: bool = True
+    """Fit temperatures, weights, pooling and the priors' strengths on held-out observations. Else use safe values."""
+    precision: float = Field(default=0.9, gt=0, lt=1)
+    """`identify` calls itself sure where held-out answers as confident were right this often."""
 
 
 class Hardware(Settings):
@@ -329,6 +354,7 @@ class Recipe(Settings):
     folds: Folds = Folds()
     members: dict[MemberName, Member] = Field(min_length=1)
     priors: Priors = Priors()
+    decisions: Deciding = Deciding()
     hardware: Hardware = Hardware()
 
     @model_validator(mode="after")
@@ -344,6 +370,10 @@ class Recipe(Settings):
                         raise ValueError(f"members.{name} starts from {model.start_from}, so needs the same {shared}")
             earlier[name] = model
         return self
+
+    @property
+    def tunes(self) -> bool:
+        return self.decisions.tune and self.priors.kind != "masks"
 
     @property
     def models(self) -> dict[str, Model]:

@@ -71,13 +71,17 @@ class Workspace:
             yield
 
 
+def make_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except (FileExistsError, NotADirectoryError, PermissionError) as error:
+        raise InputError(f"Cannot make the folder {folder} ({error.strerror}). Name another.") from None
+
+
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a draft path, which replaces `path` only once it is whole and on the disk."""
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-    except (FileExistsError, NotADirectoryError, PermissionError) as error:
-        raise InputError(f"Cannot make the folder {path.parent} ({error.strerror}). Name another with --out.") from None
+    make_folder(path.parent)
     draft = path.with_name(f".{path.name}.partial")
     try:
         yield draft

@@ -1,121 +1,117 @@
-"""From each member's logits to one row of probabilities for each observation."""
+"""From each member's logits to one row of probabilities, and one answer, for each observation."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 
-from snakeclef.scoring.priors import Prior
+from snakeclef.scoring.decisions import Decisions, Rule, effective_photos
+from snakeclef.scoring.observations import TEST, Observations
 
-TEST = -1  # in place of a fold, for test photos
-# exp(-60) times a prior is still above zero in float32, so a class that the masks allow can always win.
+# exp(-60) is above zero in float32, so no member can veto a class.
 LOGIT_RANGE = 60
-ROWS_IN_CACHE = 512
+
+
+def below_top(logits: np.ndarray) -> np.ndarray:
+    """In place. logits: [photos, classes]."""
+    logits -= logits.max(1, keepdims=True)
+    return np.asarray(np.maximum(logits, -LOGIT_RANGE, out=logits))
 
 
 def softmax(logits: np.ndarray) -> np.ndarray:
-    """logits: [photos, classes]."""
-    shifted = np.subtract(logits, logits.max(1, keepdims=True), order="C")
-    probabilities: np.ndarray = np.exp(np.maximum(shifted, -LOGIT_RANGE, out=shifted), out=shifted)
+    probabilities: np.ndarray = np.exp(below_top(logits.copy()))
     probabilities /= probabilities.sum(1, keepdims=True)
     return probabilities
 
 
 @dataclass(frozen=True)
-class Source:
-    """One model's logits, or one outside file's."""
-
-    member: str
-    file_paths: pd.Index
-    blocks: Iterable[np.ndarray]  # [photos, classes], in the order of `file_paths`
-
-
-@dataclass(frozen=True)
 class Ensemble:
-    observations: pd.DataFrame  # observation_id, fold, label, and how many `members` saw a photo of it
+    # The observations' table, with how many `members` saw a photo of it, the `guess` and its `confidence`.
+    table: pd.DataFrame
     probabilities: np.ndarray  # [observations, classes]
+    # For held-out observations, the answer from the photos and then after each further step: [observations].
+    steps: dict[str, np.ndarray]
     # Each member's own answer for each photo, before any prior: [photos], and -1 where it has none.
     photo_guesses: dict[str, np.ndarray]
 
 
-def combine(
-    photos: pd.DataFrame, sources: list[Source], weights: Mapping[str, float], priors: Mapping[int, Prior]
-) -> Ensemble:
-    """The mean, over an observation's photos, of the members' weighted mean of probabilities times priors.
+def combine(observations: Observations, by_part: Sequence[Decisions], rule: Rule) -> Ensemble:
+    """Each observation is answered with the decisions of its part."""
+    table = observations.table
 
-    photos: file_path, observation_id, label, the prior's fields, and fold (TEST for test photos).
-    priors: for each fold, the prior that has not counted it.
-    The mean is linear, so each block of logits is added to its observations as it is read, and none is kept.
+    def setting(read: Callable[[Decisions], float]) -> np.ndarray:
+        """[observations, 1]."""
+        return np.array([read(decisions) for decisions in by_part], np.float32)[table["part"].to_numpy(), None]
+
+    as_probabilities = setting(lambda chosen: chosen.pooling == "probabilities")[:, 0] > 0
+    total, photos, photo_guesses = _pool(observations, setting, as_probabilities)
+    photos = photos.astype(np.float32)[:, None]
+    worth = effective_photos(photos, setting(lambda chosen: chosen.correlation))
+    worth *= setting(lambda chosen: chosen.sharpness)
+    strengths = {name: setting(lambda chosen: chosen.strengths[name]) for name in observations.fields}  # noqa: B023
+    # With no photo to weigh, a class is as likely as it is common.
+    power = np.where(photos > 0, setting(lambda chosen: chosen.frequency_power), np.float32(1))
+
+    steps = {name: np.full(len(table), -1) for name in ("photos", *(f"+ {field}" for field in strengths))}
+    is_held_out = (table["fold"] != TEST).to_numpy()
+    for rows in observations.slices():
+        scores = total[rows]
+        scores /= np.maximum(photos[rows], 1)
+        np.log(scores, out=scores, where=(as_probabilities[rows, None] & (photos[rows] > 0)))
+        scores *= worth[rows]
+        for step, field in zip(steps.values(), (None, *strengths), strict=True):
+            if field:
+                scores += strengths[field][rows] * observations.log_prior(field, rows)
+            if is_held_out[rows].any():
+                step[rows] = scores.argmax(1)
+        total[rows] = softmax(scores + power[rows] * observations.log_sizes(rows))
+
+    bar, balance = setting(lambda chosen: chosen.bar), setting(lambda chosen: chosen.balance)
+    guess = np.zeros(len(table), int)
+    for together in (is_held_out, ~is_held_out):
+        expected = together.astype(np.float32) @ total
+        for rows in observations.slices():
+            if (theirs := together[rows]).any():
+                guess[rows][theirs] = rule.answers(total[rows], expected, bar[rows], balance[rows])[theirs]
+    members = sum(np.bincount(observations.of_photo, count) > 0 for count in observations.models.values())
+    table = table.assign(members=members, guess=guess, confidence=total[np.arange(len(table)), guess])
+    return Ensemble(table, total, steps | {"+ class frequency and the objective": guess}, photo_guesses)
+
+
+def _pool(
+    observations: Observations, setting: Callable[[Callable[[Decisions], float]], np.ndarray], softened: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]:
+    """The sum over each observation's photos of the members' weighted mean, and the count of those photos.
+
+    The sum is linear, so each block of logits is added to its observations as it is read, and none is kept.
     """
-    photos = photos.reset_index(drop=True)
-    observation = photos.groupby(["fold", "observation_id"], sort=False).ngroup().to_numpy()
-    first_photo = np.unique(observation, return_index=True)[1]
-    total = np.zeros((len(first_photo), len(priors[TEST].class_sizes)), np.float32)
-    places = [source.file_paths.get_indexer(pd.Index(photos["file_path"])) for source in sources]
-    shares = _shares(sources, places, weights)
-    factors = _Factors(photos, priors)
-    guesses = {member: np.full(len(photos), -1) for member in weights}
-
-    for source, place in zip(sources, places, strict=True):
-        for rows, logits in _joined(source.blocks, place):
-            probabilities = softmax(logits)
-            guesses[source.member][rows] = probabilities.argmax(1)
-            probabilities *= factors.of(rows)
-            # The paper adds masked probabilities as they are. A smoothed prior gives a posterior, which sums to 1.
-            mass = 1 if priors[TEST].settings.kind == "masks" else probabilities.sum(1)
-            _add_rows(total, observation[rows], probabilities, shares[source.member][rows] / mass)
-
-    members = sum(np.bincount(observation, guess >= 0) > 0 for guess in guesses.values())
-    for row in np.flatnonzero(members == 0):
-        sizes = priors[photos["fold"].iloc[first_photo[row]]].class_sizes
-        total[row] = factors.of(first_photo[row : row + 1])[0] * np.maximum(sizes, 1)
-    total /= total.sum(1, keepdims=True)
-    observations = photos.loc[first_photo, ["observation_id", "fold", "label"]].assign(members=members)
-    return Ensemble(observations.reset_index(drop=True), total, guesses)
-
-
-def _shares(sources: list[Source], places: list[np.ndarray], weights: Mapping[str, float]) -> dict[str, np.ndarray]:
-    """What one of a member's models weighs for each photo: the member's share, over its models that saw the photo."""
-    models = {member: np.zeros(len(places[0])) for member in weights}
-    for source, place in zip(sources, places, strict=True):
-        models[source.member] += place >= 0
-    present = sum(weights[member] * (count > 0) for member, count in models.items())
-    return {member: weights[member] / np.maximum(count * present, 1e-30) for member, count in models.items()}
-
-
-def _joined(blocks: Iterable[np.ndarray], place: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Rows of the photo table with their logits. place: [photos], each one's row in the blocks, or -1."""
-    rows = np.argsort(place, kind="stable")
-    ordered, first = place[rows], 0
-    for block in blocks:
-        begin, end = np.searchsorted(ordered, [first, first + len(block)])
-        for start in range(begin, end, ROWS_IN_CACHE):
-            part = slice(start, min(start + ROWS_IN_CACHE, end))
-            yield rows[part], block[ordered[part] - first]
-        first += len(block)
+    of_photo = observations.of_photo
+    total = np.zeros((len(observations.table), observations.classes), np.float32)
+    weights = {
+        member: setting(lambda chosen: chosen.weights[member])[of_photo, 0] * (models > 0)  # noqa: B023
+        for member, models in observations.models.items()
+    }
+    present = sum(weights.values(), np.zeros(len(of_photo), np.float32))
+    guesses = {member: np.full(len(of_photo), -1) for member in weights}
+    for member in weights:
+        temperature = setting(lambda chosen: chosen.temperatures[member])  # noqa: B023
+        for rows, logits in observations.logits(member):
+            places = of_photo[rows]
+            guesses[member][rows] = logits.argmax(1)
+            logits /= temperature[places]
+            shares = weights[member][rows] / present[rows]
+            below_top(logits)
+            if (soft := softened[places]).any():
+                np.exp(logits, out=logits, where=soft.all() or soft[:, None])
+                shares = np.where(soft, shares / logits.sum(1), shares)
+            _add_rows(total, places, logits, shares)
+    return total, np.bincount(of_photo, present > 0), guesses
 
 
 def _add_rows(total: np.ndarray, places: np.ndarray, rows: np.ndarray, weights: np.ndarray) -> None:
-    """total[places] += weights * rows, where places repeat. BLAS adds in place, with no copy of the rows."""
-    from scipy.linalg.blas import saxpy
-
-    for place, row, weight in zip(places.tolist(), rows.astype(np.float32, copy=False), weights.tolist(), strict=True):
-        saxpy(row, total[place], len(row), weight)
-
-
-class _Factors:
-    """The priors' factors, worked out once for each combination of fold and metadata that occurs."""
-
-    def __init__(self, photos: pd.DataFrame, priors: Mapping[int, Prior]) -> None:
-        columns = list(dict.fromkeys(["fold", *priors[TEST].matrices]))
-        self.case = photos.groupby(columns, sort=False).ngroup().to_numpy()
-        cases = photos.iloc[np.unique(self.case, return_index=True)[1]]
-        self.table = np.empty((len(cases), len(priors[TEST].class_sizes)), np.float32)
-        for fold, prior in priors.items():
-            in_fold = (cases["fold"] == fold).to_numpy()
-            self.table[in_fold] = prior.factors(cases[in_fold])
-
-    def of(self, rows: np.ndarray) -> np.ndarray:
-        factors: np.ndarray = self.table[self.case[rows]]
-        return factors
+    """total[places] += weights * rows, where places repeat. A row at a time is quicker than NumPy's own ways."""
+    rows *= weights[:, None]
+    for place, row in zip(places.tolist(), rows, strict=True):
+        target = total[place]
+        target += row

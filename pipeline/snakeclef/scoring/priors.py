@@ -1,86 +1,93 @@
-"""What a photo's metadata say about its class."""
+"""What an observation's metadata say about its class."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 import pandas as pd
 
+from snakeclef.errors import InputError
+from snakeclef.scoring.smoothing import log_likelihoods
 from snakeclef.settings import Priors
 from snakeclef.tables.reading import UNKNOWN
 
-ALL_PHOTOS = ""  # the field and value under which each class's size is counted
+EVERYWHERE = ""  # the field and value under which each class's size is counted
 LISTED = -2  # the fold of the ISO mapping's rows, which nothing holds out
+WITHIN = {"country": "code"}  # SnakeCLEF's `country` is a region, and its name may recur under several codes
+# No photo outweighs a mask. Where the masks between them veto every class, those that pass the most remain.
+VETO = -200
+MAX_CELLS = 2**28
+COLUMNS = ["field", "within", "value", "class_id", "fold", "observations"]
 
 
-def count_photos(train: pd.DataFrame, fields: list[str], ranges: pd.DataFrame) -> pd.DataFrame:
-    """The matrices in long form: field, value, class_id, fold, photos. By fold, so that one can be left out."""
-    parts = []
-    for field in (ALL_PHOTOS, *fields):
-        rows = train[["class_id", "fold"]].assign(field=field, value=train[field] if field else ALL_PHOTOS)
-        parts.append(rows[rows["value"] != UNKNOWN].value_counts(sort=False).reset_index(name="photos"))
+def count_observations(train: pd.DataFrame, fields: Sequence[str], ranges: pd.DataFrame) -> pd.DataFrame:
+    """The matrices in long form, as COLUMNS. By fold, so that one can be left out."""
+    parts, train = [], train.drop_duplicates(list({"observation_id", "class_id", *fields}))
+    for field in (EVERYWHERE, *fields):
+        within = train[WITHIN[field]] if WITHIN.get(field) in fields else ""
+        rows = train[["observation_id", "class_id", "fold"]].assign(
+            field=field, within=within, value=train[field] if field else EVERYWHERE
+        )
+        rows = rows[rows["value"] != UNKNOWN].drop_duplicates().drop(columns="observation_id")
+        parts.append(rows.value_counts(sort=False).reset_index(name="observations"))
     if "code" in fields:
-        parts.append(ranges.rename(columns={"code": "value"}).assign(field="code", fold=LISTED, photos=1))
-    counts = pd.concat(parts)[["field", "value", "class_id", "fold", "photos"]]
-    return counts.sort_values(list(counts.columns), ignore_index=True)
+        listed = ranges.rename(columns={"code": "value"})
+        parts.append(listed.assign(field="code", within="", fold=LISTED, observations=1))
+    return pd.concat(parts)[COLUMNS].sort_values(COLUMNS, ignore_index=True)
+
+
+@dataclass(frozen=True)
+class Field:
+    within: str | None  # the field whose value is part of this one's key
+    keys: pd.Index
+    # [keys + 1, classes]: what is added to the log of each probability. The last row, of zeros, is for any other key.
+    matrix: np.ndarray
+
+    def rows(self, table: pd.DataFrame, name: str) -> np.ndarray:
+        return self.keys.get_indexer(pd.Index(table[self.within] + "/" + table[name] if self.within else table[name]))
 
 
 @dataclass(frozen=True)
 class Prior:
-    settings: Priors
-    class_sizes: np.ndarray  # [classes]
-    values: dict[str, pd.Index]  # for each field, the values that were seen
-    # For each field: [values + 1, classes]. The last row, all ones, is for an unknown or unseen value.
-    matrices: dict[str, np.ndarray]
+    log_sizes: np.ndarray  # [classes]: of their observations, over the geometric mean
+    fields: dict[str, Field]
 
     @classmethod
     def fit(
         cls,
         counts: pd.DataFrame,
         classes: pd.Index,
-        fields: list[str],
+        fields: Sequence[str],
         settings: Priors,
         without_fold: int | None = None,
     ) -> Self:
         left_out = [without_fold] * (without_fold is not None) + [LISTED] * (not settings.iso_mapping)
         counts = counts[~counts["fold"].isin(left_out)]
-        class_sizes = _matrix(counts, ALL_PHOTOS, classes)[1].sum(0)
-        values, matrices = {}, {}
-        for field in fields:
-            values[field], photos = _matrix(counts, field, classes)
-            if settings.kind == "masks":
-                known = photos > 0
-            else:
-                placed = _matrix(counts[counts["fold"] != LISTED], field, classes)[1].sum(0)
-                known = (photos + settings.smoothing) / (placed + settings.smoothing)
-                # A class whose values are all withheld is taken to occur where photos do.
-                usual = photos.sum(1, keepdims=True) / max(1, photos.sum())
-                known = np.where((placed == 0) & (photos == 0), usual, known.clip(max=1))
-            matrices[field] = np.vstack([known, np.ones(len(classes))]).astype(np.float32)
-        return cls(settings, class_sizes, values, matrices)
-
-    def factors(self, photos: pd.DataFrame) -> np.ndarray:
-        """What each probability is multiplied by: [photos, classes]. No row is all zero."""
-        rows = [
-            matrix[self.values[field].get_indexer(pd.Index(photos[field]))] for field, matrix in self.matrices.items()
-        ]
-        factors = np.ones((len(photos), len(self.class_sizes)), np.float32)
-        if self.settings.kind == "masks":
-            # Where the masks between them veto every class, those that pass the most masks remain.
-            for row in rows:
-                factors += row
-            factors = (factors == factors.max(1, keepdims=True)).astype(np.float32)
-        else:
-            for row in rows:
-                factors *= row
-        if self.settings.frequency_power:
-            factors *= np.maximum(self.class_sizes, 1) ** self.settings.frequency_power
-        return factors
+        counts = counts.assign(label=classes.get_indexer(pd.Index(counts["class_id"])))
+        everywhere = counts[counts["field"] == EVERYWHERE]
+        log_sizes = np.log(np.bincount(everywhere["label"], everywhere["observations"], len(classes)).clip(min=1))
+        fitted = {}
+        for name in fields:
+            within = WITHIN[name] if settings.kind == "smoothed" and WITHIN.get(name) in fields else None
+            fitted[name] = _field(counts[counts["field"] == name], within, len(classes), settings)
+        return cls((log_sizes - log_sizes.mean()).astype(np.float32), fitted)
 
 
-def _matrix(counts: pd.DataFrame, field: str, classes: pd.Index) -> tuple[pd.Index, np.ndarray]:
-    counts = counts[counts["field"] == field]
-    rows, values = pd.factorize(counts["value"])
-    matrix = np.zeros((len(values), len(classes)), np.float32)
-    np.add.at(matrix, (rows, classes.get_indexer(pd.Index(counts["class_id"]))), counts["photos"].to_numpy())
-    return pd.Index(values), matrix
+def _field(counts: pd.DataFrame, within: str | None, classes: int, settings: Priors) -> Field:
+    rows, keys = pd.factorize(counts["within"] + "/" + counts["value"] if within else counts["value"])
+    if len(keys) * classes > MAX_CELLS:
+        raise InputError(
+            f"The prior field {counts['field'].iloc[0]} has {len(keys):,} values, too many for {classes:,} classes. "
+            "Group its values, or take it out of priors.fields."
+        )
+    seen, listed = matrices = np.zeros((2, len(keys), classes), np.float32)
+    is_listed = (counts["fold"] == LISTED).to_numpy(int)
+    np.add.at(matrices, (is_listed, rows, counts["label"].to_numpy()), counts["observations"].to_numpy(np.float32))
+    if settings.kind == "masks":
+        matrix = np.float32(VETO) * (seen + listed == 0)
+    else:
+        regions = np.zeros(len(keys), int)
+        regions[rows] = pd.factorize(counts["within"])[0] if within else 0
+        matrix = log_likelihoods(seen, listed, regions)
+    return Field(within, pd.Index(keys), np.vstack([matrix, np.zeros(classes, np.float32)]))

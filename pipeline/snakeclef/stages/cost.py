@@ -35,6 +35,8 @@ def say_cost(run: Run, jobs: list[Job], trials: dict[str, Trial], machine: Machi
             needed += passes * trial.cached_bytes
         elif pack := Pack.plan(run.workspace.cache, first.labelled, model):
             shrunk[pack.folder] = pack.bytes_to_write()
+        if model.probe:
+            passes += round(len(first.labelled) * (model.probe.size / model.size) ** 2)
         theirs = sum(map(_photos_to_train, mine)) * trial.training + passes * trial.inference
         seconds += theirs
         how = _describe(trial.batchings[0], model.batch) if trial.batchings else "a fitted head"

@@ -11,7 +11,6 @@ import pandas as pd
 
 from snakeclef.artifacts import source_digest
 from snakeclef.console import duration, say
-from snakeclef.errors import RunError
 from snakeclef.scoring.heads import head_choices
 from snakeclef.stages.job import Job
 from snakeclef.stages.ranks import machine_for
@@ -20,7 +19,7 @@ from snakeclef.tables.scores import Block, block_rows, read_scores, write_scores
 from snakeclef.vision.building import restore
 from snakeclef.vision.features import Features
 from snakeclef.vision.frozen import CachedFeed
-from snakeclef.vision.inference import Chunk, chunks, infer
+from snakeclef.vision.inference import Chunk, chunks, finite_half, infer
 from snakeclef.vision.loading import PhotoFeed
 from snakeclef.vision.machine import Machine
 from snakeclef.vision.trial import free_memory
@@ -48,9 +47,7 @@ def _predict(job: Job, machine: Machine) -> None:
     machine.world.barrier()
 
     for chunk, logits in _logits(job, work, machine):
-        logits = logits.reshape(-1, len(job.classes)).astype(np.float16)
-        if not np.isfinite(logits).all():
-            raise RunError(f"{job.name} gives logits that are not finite. Try --set hardware.precision=fp32.")
+        logits = finite_half(logits, job.name).reshape(-1, len(job.classes))
         levels = photos["file_path"].iloc[list(chunk)], views, job.model.head_names
         keys = pd.MultiIndex.from_product(levels, names=["file_path", "view", "head"]).to_frame(index=False)
         write_scores(parts[chunk[0]], job.classes, [(keys, logits)])

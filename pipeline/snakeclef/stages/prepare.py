@@ -5,7 +5,8 @@ import time
 
 from snakeclef.console import say
 from snakeclef.stages.run import Run
-from snakeclef.tables.audit import audit, describe, list_problems, refuse_too_many_bad_photos, write_problems
+from snakeclef.tables.audit import audit, describe, list_problems, refuse_too_many_bad_photos
+from snakeclef.tables.submission import write_for_people
 from snakeclef.tables.synthetic import write_download
 from snakeclef.workspace import write_json
 
@@ -25,7 +26,7 @@ def prepare(run: Run) -> bool:
             problems = list_problems(run.dataset)
             facts = audit(run.dataset, problems) | {"synthetic": run.is_synthetic}
             write_json(report, facts)
-            write_problems(problems, listing)
+            write_for_people(listing, problems)
             manifest["seconds"] = reading
         say(f"Recipe: {run.name}")
         if run.is_synthetic:

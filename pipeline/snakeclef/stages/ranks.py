@@ -1,6 +1,5 @@
 """What the two costly stages share: torchrun, --redo, and saying when the code has moved on."""
 
-import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -24,12 +23,12 @@ def hand_over_to_torchrun(run: Run, stage: str) -> bool:
         return False
     from snakeclef.vision.world import launch
 
-    if limit := run.recipe.hardware.limit_minutes:
-        os.environ[STARTED] = str(run.stop.deadline - 60 * limit)
+    limit = run.recipe.hardware.limit_minutes
+    environment = {STARTED: str(run.stop.deadline - 60 * limit)} if limit else {}
     while True:
         failed_before = _out_of_memory(run)
         try:
-            launch(processes, [stage, *run.flags, "--lock-is-held"])
+            launch(processes, [stage, *run.flags, "--lock-is-held"], environment)
             return True
         except Reported:
             if not _out_of_memory(run) - failed_before:

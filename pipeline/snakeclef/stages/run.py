@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 from snakeclef.artifacts import Artifact, file_digest, fingerprint
@@ -19,6 +20,7 @@ from snakeclef.tables.checking import with_checks, without_checks
 from snakeclef.tables.dataset import Dataset, table_digest
 from snakeclef.tables.folds import read_folds, without_split_copies
 from snakeclef.tables.layouts import read_dataset
+from snakeclef.tables.venom import VENOM, read_venom
 from snakeclef.workspace import Workspace
 
 
@@ -88,6 +90,15 @@ class Run:
         return list(dict.fromkeys(self.dataset.column(name, "priors.fields") for name in named))
 
     @cached_property
+    def venomous(self) -> np.ndarray | None:
+        """[classes], where there is a venom list."""
+        if self.dataset.venom:
+            return read_venom(self.dataset.venom, self.dataset.classes)
+        if self.recipe.decisions.objective == "venom-cost":
+            raise InputError(f"The objective venom-cost needs {VENOM} in {self.data}, or --set data.venom=FILE.")
+        return None
+
+    @cached_property
     def group_by(self) -> str:
         return self.dataset.column(self.recipe.folds.group_by, "folds.group_by")
 
@@ -135,7 +146,7 @@ class Run:
 
     @cached_property
     def priors(self) -> Artifact:
-        counted = self.train[list(dict.fromkeys(["class_id", "fold", *self.prior_fields]))]
+        counted = self.train[list(dict.fromkeys(["observation_id", "class_id", "fold", *self.prior_fields]))]
         key = fingerprint(table_digest(counted), table_digest(self.dataset.ranges))
         return Artifact(self.folder / "priors.manifest.json", key, (self.folder / "priors.parquet",))
 
@@ -147,7 +158,9 @@ class Run:
             for name, member in self.members.items()
         }
         rows = self.audit.key, table_digest(self.train[["fold"]])
-        key = fingerprint(rows, self.priors.key, self.priors.digest(), self.recipe.priors.model_dump(), members)
+        settings = self.recipe.model_dump(include={"priors", "decisions"})
+        venomous = None if self.venomous is None else self.venomous.tolist()
+        key = fingerprint(rows, self.priors.key, self.priors.digest(), settings, members, venomous)
         files = tuple(self.folder / name for name in ("test.parquet", "held_out.parquet"))
         return Artifact(self.folder / "ensemble.manifest.json", key, files)
 
@@ -158,17 +171,24 @@ class Run:
             self.ensemble.key, self.ensemble.digest(), self.recipe.model_dump(exclude={"hardware"}), states
         )
         form = self.dataset.submission
-        key = fingerprint(key, form.header, form.ids.tolist(), form.observation_ids.tolist())
-        files = self.submission_csv.with_suffix(".json"), *[self.submission_csv] * bool(len(form.ids))
+        key = fingerprint(
+            key, form.header, form.ids.tolist(), form.observation_ids.tolist(), self.dataset.names.tolist()
+        )
+        files = *self.report_files.values(), *[self.submission_csv] * bool(len(form.ids))
         return Artifact(self.folder / "submission.manifest.json", key, files)
 
     @property
     def submission_csv(self) -> Path:
         return self.workspace.submissions / f"{self.name}.csv"
 
+    @property
+    def report_files(self) -> dict[str, Path]:
+        endings = {"json": ".json", "species": "-species.csv", "page": ".html"}
+        return {kind: self.workspace.submissions / f"{self.name}{ending}" for kind, ending in endings.items()}
+
     def check_settings(self) -> None:
         """A fault that only a late stage would meet is raised now, before the training is paid for."""
-        _ = self.prior_fields, self.group_by
+        _ = self.prior_fields, self.group_by, self.venomous
         for name, member in self.members.items():
             if isinstance(member, Outside):
                 _stamp(member.scores, name)

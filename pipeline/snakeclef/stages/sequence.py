@@ -4,7 +4,8 @@ import os
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 
-from snakeclef.console import is_first_rank, say
+from snakeclef.console import is_first_rank, say, some
+from snakeclef.errors import InputError
 from snakeclef.stages.ensemble import ensemble
 from snakeclef.stages.folds import folds
 from snakeclef.stages.predict import predict
@@ -24,8 +25,10 @@ COSTLY = ("train", "predict")
 ONE_OF_SEVEN = "SNAKECLEF_ONE_OF_SEVEN"
 
 
-def run_stages(run: Run, wanted: Sequence[str], lock_is_held: bool = False) -> None:
+def run_stages(run: Run, wanted: Sequence[str], lock_is_held: bool = False, quiet: bool = False) -> None:
     """A cheap stage before the wanted ones is brought up to date too; a costly one is never started unasked."""
+    if strangers := run.redo - set(STAGES):
+        raise InputError(f"There is no stage {some(strangers)} to redo. The stages are {some(STAGES, 7)}.")
     if os.environ.get(ONE_OF_SEVEN):
         run.redo &= set(wanted)
     last = max(list(STAGES).index(name) for name in wanted)
@@ -34,6 +37,6 @@ def run_stages(run: Run, wanted: Sequence[str], lock_is_held: bool = False) -> N
             if name in COSTLY and name not in wanted:
                 continue
             wait_for_all_ranks(run)
-            if (name in COSTLY or is_first_rank()) and not STAGES[name](run) and name in wanted:
+            if (name in COSTLY or is_first_rank()) and not STAGES[name](run) and name in wanted and not quiet:
                 say(f"{name}: nothing to do")
         wait_for_all_ranks(run)

@@ -3,7 +3,7 @@
 from snakeclef.artifacts import FORMAT
 from snakeclef.console import is_first_rank
 from snakeclef.settings import Outside
-from snakeclef.stages.ensemble import open_source
+from snakeclef.stages.evidence import open_outside
 from snakeclef.stages.ranks import begin_redo, hand_over_to_torchrun, wait_for_all_ranks, warn_of_older_code
 from snakeclef.stages.run import Run
 from snakeclef.workspace import write_json
@@ -13,13 +13,13 @@ def train(run: Run) -> bool:
     begin_redo(run, "train", [job.weights for job in run.jobs], [job.checkpoint for job in run.jobs])
     pending = [job for job in run.jobs if not job.is_trained()]
     wait_for_all_ranks(run)
-    if is_first_rank():
+    if is_first_rank() and not run.held_out_only:
         models = [job.folder.name for job in run.jobs]
         settings = run.recipe.model_dump(mode="json")
         write_json(run.folder / "recipe.json", {"format": FORMAT, "settings": settings, "models": models})
     for name, member in run.members.items():
         if pending and isinstance(member, Outside):
-            open_source(run, name, member.scores)  # a fault in it is better met before the training than after
+            open_outside(run, name, member)  # a fault in it is better met before the training than after
     if pending and hand_over_to_torchrun(run, "train"):
         return True
     if pending:

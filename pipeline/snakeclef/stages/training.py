@@ -39,6 +39,8 @@ def train_jobs(run: Run, jobs: list[Job]) -> None:
             began = time.monotonic()
             if job.model.frozen:
                 Features.of(job.task, "centre").fill(job.labelled, machine)
+            elif job.task.probe and not job.checkpoint.exists():
+                Features.of(job.task.probe, "centre").fill(job.train, machine)
             if not job.model.fits_head_only:
                 _tune(run, job, trials[job.member], machine, reserved, time.monotonic() - began)
             elif not machine.world.rank:

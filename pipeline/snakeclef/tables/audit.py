@@ -9,8 +9,7 @@ from snakeclef.console import some
 from snakeclef.errors import InputError
 from snakeclef.tables.countries import is_known_code
 from snakeclef.tables.dataset import Dataset
-from snakeclef.tables.reading import UNKNOWN, as_spreadsheet_text
-from snakeclef.workspace import atomic
+from snakeclef.tables.reading import UNKNOWN
 
 TAIL_PHOTOS = 10
 LISTED = 10
@@ -101,11 +100,6 @@ def list_problems(dataset: Dataset) -> pd.DataFrame:
         copies[splits > 1].assign(problem=lambda rows: f"{SHARED}: set " + rows["original"].str[:8]),
     ]
     return pd.concat(problems)[["split", "file_path", "problem"]]
-
-
-def write_problems(problems: pd.DataFrame, path: Path) -> None:
-    with atomic(path) as draft:
-        problems.apply(as_spreadsheet_text).to_csv(draft, index=False)
 
 
 def refuse_too_many_bad_photos(dataset: Dataset, limit: float, problems: Path) -> None:

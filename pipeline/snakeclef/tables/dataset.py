@@ -64,6 +64,7 @@ class Dataset:
     # Where the organisers list each species: the columns code and class_id.
     ranges: pd.DataFrame = field(default_factory=lambda: pd.DataFrame({"code": [], "class_id": []}, dtype=str))
     notes: tuple[str, ...] = ()
+    venom: Path | None = None
 
     @cached_property
     def train(self) -> pd.DataFrame:
@@ -78,6 +79,12 @@ class Dataset:
         """The class map: logit i belongs to class id `classes[i]`."""
         return class_map(self.train["class_id"].unique())
 
+    @cached_property
+    def names(self) -> pd.Series:
+        """By class id. A class with no name goes by its id."""
+        named = self.train[self.train["name"] != ""].drop_duplicates("class_id").set_index("class_id")["name"]
+        return named.reindex(self.classes).fillna(self.classes.to_series())
+
     def column(self, wanted: str, setting: str) -> str:
         """The metadata column that a setting names."""
         metadata = [name for name in self.photos.columns if name not in OWN_COLUMNS]
@@ -89,7 +96,11 @@ class Dataset:
 
 def metadata_name(header: str) -> str:
     """A user's column may be called `location`, as one of ours is."""
-    return header + THEIRS if header in (*OWN_COLUMNS, "observation_id", "label", "fold") else header
+    return (
+        header + THEIRS
+        if header in (*OWN_COLUMNS, "observation_id", "label", "fold", "part", "members", "guess", "confidence")
+        else header
+    )
 
 
 def refuse_near_twins(labels: Iterable[str], source: object) -> None:

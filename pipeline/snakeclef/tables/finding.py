@@ -63,16 +63,16 @@ class Survey:
             f"Unpack {archives[0].name} first." if archives else "Finish the download, or name its folder with --data."
         )
 
-    def photo_root(self, paths: pd.Series, photo_size: str) -> Path | None:
+    def photo_root(self, paths: pd.Series, photo_size: str, prefer: str = "") -> Path | None:
         """The folder under which the table's paths exist. Of several whole sizes, the one nearest `photo_size`."""
         tried = paths.iloc[:: max(1, len(paths) // PATHS_TRIED)].tolist()
-        hits = {root: sum(os.path.isfile(f"{root}/{path}") for path in tried) for root in self.folders}
+        hits = {root: sum(os.path.isfile(os.path.join(root, path)) for path in tried) for root in self.folders}
         best = max(hits.values())
         whole = [root for root in self.folders if hits[root] >= max(1, 0.97 * best)]
 
         def preference(root: Path) -> list[bool]:
             name = str(root.relative_to(self.folder)).lower()
-            return [f"{size}_size" not in name for size in SIZE_PREFERENCE[photo_size]]
+            return [prefer not in name, *(f"{size}_size" not in name for size in SIZE_PREFERENCE[photo_size])]
 
         return min(whole, key=preference, default=None)
 

@@ -1,5 +1,6 @@
 """Choose the reader for a data folder."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from snakeclef.errors import InputError
@@ -9,13 +10,15 @@ from snakeclef.tables.dataset import Dataset, refuse_near_twins
 from snakeclef.tables.finding import Survey, list_photos, survey
 from snakeclef.tables.folders import read_folders
 from snakeclef.tables.kaggle import find_tables, read_kaggle
-from snakeclef.tables.snakeclef import is_snakeclef, read_snakeclef
+from snakeclef.tables.snakeclef import read_snakeclef, years
+from snakeclef.tables.venom import VENOM
 
 MAX_CLASSES = 20_000
 
 
 def read_dataset(folder: Path, settings: Data, needs_photos: bool = True) -> Dataset:
-    dataset = _read(survey(folder), settings, needs_photos)
+    found = survey(folder)
+    dataset = replace(_read(found, settings, needs_photos), venom=settings.venom or found.table(VENOM))
     if not 2 <= len(dataset.classes) <= MAX_CLASSES:
         raise InputError(
             f"The labels in {folder} make {len(dataset.classes):,} classes, and 2 to {MAX_CLASSES:,} are allowed. "
@@ -26,7 +29,7 @@ def read_dataset(folder: Path, settings: Data, needs_photos: bool = True) -> Dat
 
 
 def _read(found: Survey, settings: Data, needs_photos: bool) -> Dataset:
-    if is_snakeclef(found):
+    if years(found):
         return read_snakeclef(found, settings.photo_size, needs_photos)
     if (listing := found.table("train_test_split.txt") or found.table("image_class_labels.txt")) is not None:
         return read_birds(found, listing.parent)

@@ -15,7 +15,7 @@ from snakeclef.tables.reading import as_paths
 from snakeclef.workspace import atomic
 
 VERSION_KEY = b"snakeclef.format"
-KEYS = ("file_path", "view", "head", "observation_id", "fold", "members", "class_id")
+KEYS = ("file_path", "view", "head", "observation_id", "fold", "members", "class_id", "answer", "confidence")
 FLOAT = pa.float32()
 BLOCK_CELLS = 2**24
 TRANSPOSE_ROWS = 128
@@ -48,6 +48,11 @@ def write_table(path: Path, table: pd.DataFrame) -> None:
     arrow = pa.Table.from_pandas(table, preserve_index=False)
     with atomic(path) as draft:
         pq.write_table(arrow.replace_schema_metadata({VERSION_KEY: str(FORMAT)}), draft)
+
+
+def read_small_table(path: Path) -> pd.DataFrame:
+    table: pd.DataFrame = _open(path, []).read().to_pandas()
+    return table
 
 
 def read_scores(path: Path, classes: pd.Index, keys: tuple[str, ...] = ("file_path",)) -> Iterator[Block]:

@@ -1,4 +1,4 @@
-"""The SnakeCLEF 2022 download."""
+"""The SnakeCLEF downloads of 2022, and of 2023 and 2024."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -25,49 +25,60 @@ from snakeclef.tables.reading import (
 TRAIN = "SnakeCLEF2022-TrainMetadata.csv"
 TEST = "SnakeCLEF2022-TestMetadata.csv"
 RANGES = "SnakeCLEF2022-ISOxSpeciesMapping.csv"
+INATURALIST = "SnakeCLEF2023-TrainMetadata-iNat.csv"
+HERPMAPPER = "SnakeCLEF2023-TrainMetadata-HM.csv"
+VALIDATION = "SnakeCLEF2023-ValMetadata.csv"
+TEST_2023 = "SnakeCLEF2023-PubTestMetadata.csv"
+TEST_2024 = "SnakeCLEF2024-TestMetadata.csv"
+HERPMAPPER_PHOTOS = "HMP/"
 
-PHOTO: Columns = {"observation_id": ("observation_id",), "file_path": ("file_path", "image_path")}
+PHOTO: Columns = {"observation_id": ("observation_id",), "file_path": ("file_path", "image_path", "filename")}
 LABEL: Columns = {"class_id": ("class_id",)}
-METADATA: Columns = {"name": ("binomial_name",), "endemic": ("endemic",), "country": ("country",), "code": ("code",)}
+METADATA: Columns = {"name": ("binomial_name",)} | {name: (name,) for name in ("endemic", "country", "code", "captive")}
 
 
-def is_snakeclef(survey: Survey) -> bool:
-    return any(path.name.lower().startswith("snakeclef2022-") for path in (*survey.files, *survey.folders))
+def years(survey: Survey) -> set[str]:
+    names = {path.name.lower()[:14] for path in (*survey.files, *survey.folders)}
+    return {year for year in ("2022", "2023", "2024") if f"snakeclef{year}-" in names}
 
 
 def is_full_download(survey: Survey) -> bool:
-    train = survey.table(TRAIN)
-    return train is not None and train.read_bytes().count(b"\n") > 200_000
+    train = survey.table(TRAIN) or survey.table(INATURALIST)
+    return train is not None and train.read_bytes().count(b"\n") > 100_000
 
 
 def read_snakeclef(survey: Survey, photo_size: str, needs_photos: bool) -> Dataset:
-    paths = {"train": _table(survey, TRAIN), "test": _table(survey, TEST)}
-    tables, notes = {}, []
-    for split, path in paths.items():
-        table = _read_photos(path, split)
-        root = survey.photo_root(table["file_path"], photo_size) if needs_photos else survey.folder
-        if root is None:
-            raise InputError(
-                f"None of the photos in {path.name}, such as {table['file_path'].iloc[0]}, is under {survey.folder}. "
-                + survey.unpack_hint()
-            )
-        relative = root.relative_to(survey.folder)
-        tables[split] = table.assign(location=f"{relative}/" + table["file_path"], split=split)
-        notes += [f"{split} photos are in {relative}"] * needs_photos
-    for field in ("endemic", "country", "code"):
-        lacking = [paths[split] for split, table in tables.items() if field not in table]
-        if len(lacking) == 1:
-            raise InputError(f"{lacking[0]} has no column {field}, which the other table has. Add it, or delete both.")
-    test_paths = tables["test"]["file_path"]
-    in_both = pd.Series(pd.Index(tables["train"]["file_path"].unique()).get_indexer(test_paths) >= 0, test_paths.index)
-    refuse_rows(paths["test"], test_paths, in_both, "is also in the training table. Delete it from one")
+    if survey.table(TRAIN) and survey.table(INATURALIST):
+        raise InputError(f"{survey.folder} holds SnakeCLEF 2022 and 2023, whose ids differ. Name one with --data.")
+    if survey.table(TRAIN) or years(survey) == {"2022"}:
+        year, header = "2022", "ObservationId"
+        splits = {_table(survey, TRAIN): "train", _table(survey, TEST): "test"}
+    else:
+        year, header = "2024" if survey.table(TEST_2024) else "2023", "observation_id"
+        optional = {VALIDATION: "val", HERPMAPPER: "train", TEST_2024 if year == "2024" else TEST_2023: "test"}
+        splits = {_table(survey, INATURALIST): "train"}
+        splits |= {path: split for name, split in optional.items() if (path := survey.table(name))}
 
-    photos = pd.concat(tables.values(), ignore_index=True).fillna({"class_id": "", "name": ""}).fillna(UNKNOWN)
-    observations = tables["test"]["observation_id"].drop_duplicates().to_numpy()
-    form = Submission(("ObservationId", "class_id"), observations, observations)
-    fields = tuple(field for field in ("code", "endemic") if field in photos)
-    photos = photos.assign(answer="", in_val=False)
-    dataset = Dataset(survey.folder, "SnakeCLEF 2022", photos, form, fields, notes=tuple(notes))
+    tables, notes = {}, list[str]()
+    for path, split in splits.items():
+        table = _read_photos(path, split)
+        location = _locate(survey, path, table["file_path"], photo_size, notes) if needs_photos else table["file_path"]
+        tables[path] = table.assign(
+            location=location, split="test" if split == "test" else "train", in_val=split == "val"
+        )
+    tests = [path for path, split in splits.items() if split == "test"]
+    train = _labelled({path: table for path, table in tables.items() if path not in tests})
+    for path in tests:
+        _check_test(path, tables[path], next(iter(splits)), train, needs_fields=year != "2024")
+
+    photos = pd.concat([train, *(tables[path] for path in tests)], ignore_index=True)
+    photos = photos.fillna({"class_id": "", "name": ""}).fillna(UNKNOWN).assign(answer="")
+    observations = photos.loc[photos["split"] == "test", "observation_id"].drop_duplicates().to_numpy()
+    form = Submission((header, "class_id"), observations, observations)
+    fields = tuple(
+        name for name in ("code", "endemic") if name in train and all(name in tables[path] for path in tests)
+    )
+    dataset = Dataset(survey.folder, f"SnakeCLEF {year}", photos, form, fields, notes=tuple(notes))
     if not (mapping := survey.table(RANGES)):
         return dataset
     ranges, strangers = read_ranges(mapping, dataset.train[["name", "class_id"]].drop_duplicates())
@@ -81,13 +92,13 @@ def read_snakeclef(survey: Survey, photo_size: str, needs_photos: bool) -> Datas
 def _table(survey: Survey, name: str) -> Path:
     if path := survey.table(name):
         return path
-    raise InputError(f"{survey.folder} holds part of SnakeCLEF 2022, but not {name}. {survey.unpack_hint()}")
+    raise InputError(f"{survey.folder} holds part of SnakeCLEF {name[9:13]}, but not {name}. {survey.unpack_hint()}")
 
 
 def _read_photos(path: Path, split: str) -> pd.DataFrame:
-    required = {**PHOTO, **LABEL} if split == "train" else PHOTO
+    required = PHOTO if split == "test" else {**PHOTO, **LABEL}
     table = read_table(path, required, METADATA)
-    kept = [*required, "name"] if split == "train" else [*required]
+    kept = [*required] if split == "test" else [*required, "name"]
     table = table.rename(columns={name: metadata_name(name) for name in table.columns if name not in kept})
     for name in table.columns:
         if name in ("observation_id", "class_id"):
@@ -96,7 +107,44 @@ def _read_photos(path: Path, split: str) -> pd.DataFrame:
         elif name == "file_path":
             table[name] = as_paths(table[name])
         elif name != "name":
-            table[name] = as_flags(path, table[name]) if name == "endemic" else as_metadata(table[name])
+            table[name] = as_flags(path, table[name]) if name in ("endemic", "captive") else as_metadata(table[name])
     if "name" not in table:
         table["name"] = table.get("class_id", "")
+    if split != "test":  # Without their prefix, HerpMapper's ids collide with iNaturalist's.
+        bare = table["file_path"].str.startswith(HERPMAPPER_PHOTOS) & ~table["observation_id"].str.startswith("HM")
+        table["observation_id"] = table["observation_id"].mask(bare, "HM " + table["observation_id"])
     return table
+
+
+def _locate(survey: Survey, table: Path, paths: pd.Series, photo_size: str, notes: list[str]) -> pd.Series:
+    """HerpMapper's photos come in an archive of their own, and so may lie under another root."""
+    locations = []
+    for _, theirs in paths.groupby(paths.str.startswith(HERPMAPPER_PHOTOS)):
+        if (root := survey.photo_root(theirs, photo_size)) is None:
+            raise InputError(
+                f"None of the photos in {table.name}, such as {theirs.iloc[0]}, is under {survey.folder}. "
+                + survey.unpack_hint()
+                + " To do without them, move that table away." * (table.name in (HERPMAPPER, VALIDATION, TEST_2023))
+            )
+        locations.append(f"{root.relative_to(survey.folder)}/" + theirs)
+        notes.append(f"the photos of {table.name} are in {root.relative_to(survey.folder)}")
+    return pd.concat(locations)
+
+
+def _labelled(tables: dict[Path, pd.DataFrame]) -> pd.DataFrame:
+    """A photo that several tables list counts once, and is held out if the validation table has it."""
+    parts: list[pd.DataFrame] = []
+    for table in reversed(tables.values()):
+        for later in parts:
+            table = table[pd.Index(later["file_path"].unique()).get_indexer(pd.Index(table["file_path"])) < 0]
+        parts.insert(0, table)
+    return pd.concat(parts)
+
+
+def _check_test(path: Path, test: pd.DataFrame, train_path: Path, train: pd.DataFrame, needs_fields: bool) -> None:
+    for field in ("endemic", "country", "code") if needs_fields else ():
+        if (field in train) != (field in test):
+            lacking = path if field in train else train_path
+            raise InputError(f"{lacking} has no column {field}, which the other table has. Add it, or delete both.")
+    in_both = pd.Series(pd.Index(train["file_path"].unique()).get_indexer(pd.Index(test["file_path"])) >= 0, test.index)
+    refuse_rows(path, test["file_path"], in_both, "is also in the training table. Delete it from one")

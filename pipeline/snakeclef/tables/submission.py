@@ -6,9 +6,17 @@ import pandas as pd
 
 from snakeclef.console import some
 from snakeclef.errors import InputError, RunError
-from snakeclef.tables.dataset import Dataset, refuse_near_twins
+from snakeclef.tables.dataset import Dataset, Submission, refuse_near_twins
 from snakeclef.tables.kaggle import LABEL_HEADERS, OBSERVATION_HEADERS, PHOTO_HEADERS
-from snakeclef.tables.reading import as_ids, as_paths, find_headers, read_columns, refuse_empty, refuse_rows
+from snakeclef.tables.reading import (
+    as_ids,
+    as_paths,
+    as_spreadsheet_text,
+    find_headers,
+    read_columns,
+    refuse_empty,
+    refuse_rows,
+)
 from snakeclef.workspace import atomic
 
 IDS = (*OBSERVATION_HEADERS, *PHOTO_HEADERS)
@@ -17,12 +25,25 @@ LABELS = ("class_id", *LABEL_HEADERS)
 
 def write_submission(path: Path, dataset: Dataset, answers: pd.DataFrame) -> None:
     """`answers`: by observation id, the cells that follow the id. The file appears only if it fits the test table."""
-    wanted, form = pd.Index(dataset.test["observation_id"].unique()), dataset.submission
+    wanted = pd.Index(dataset.test["observation_id"].unique())
     if answers.index.has_duplicates or len(answers.index.symmetric_difference(wanted)):
         raise RunError("The ensemble's observations are not those of the test table. Run again with --redo ensemble.")
+    write_answers(path, dataset.submission, answers)
+
+
+def write_answers(path: Path, form: Submission, answers: pd.DataFrame) -> None:
     with atomic(path) as draft:
         table = answers.loc[form.observation_ids, list(form.header[1:])].set_axis(form.ids)
         table.to_csv(draft, index_label=form.header[0], lineterminator="\n")
+
+
+def write_for_people(path: Path, table: pd.DataFrame) -> None:
+    """A CSV to open in a spreadsheet, where text must stay text."""
+    text = {
+        name: as_spreadsheet_text(table[name]) for name in table.columns if pd.api.types.is_string_dtype(table[name])
+    }
+    with atomic(path) as draft:
+        table.assign(**text).to_csv(draft, index=False, float_format="%.4f")
 
 
 def read_labels(path: Path, table: pd.DataFrame, id_header: str, label_header: str) -> pd.Series:

@@ -16,6 +16,7 @@ from snakeclef.errors import InputError
 from snakeclef.settings import Model
 
 HEAD_STD = 2e-5
+SHAPING = ("img_size", "global_pool")
 # What a checkpoint may have and we do not use: its classifier, its last norm, and MAE's decoder.
 SPARE_KEYS = ("head", "fc.", "classifier", "norm.", "fc_norm.", "attn_pool.", "decoder", "mask_token")
 
@@ -84,13 +85,18 @@ def classifier_layers(backbone: Any) -> list[nn.Module]:
 
 
 def _create(model: Model, options: dict[str, Any]) -> Any:
-    sizes = {"img_size": model.size} | ({"dynamic_img_size": True} if any(phase.size for phase in model.phases) else {})
+    sizes: dict[str, Any] = {"img_size": model.size}
+    if any(phase.size for phase in model.phases):
+        sizes["dynamic_img_size"] = True
     try:
-        return timm.create_model(model.backbone, **sizes, **options)
+        backbone: Any = timm.create_model(model.backbone, **sizes, **options)
     except TypeError as error:
         if "img_size" not in str(error):
             raise
-        return timm.create_model(model.backbone, **options)  # a ConvNet takes any size
+        backbone, sizes = timm.create_model(model.backbone, **options), {}  # a ConvNet takes any size
+    # What an export must tell timm, to get these shapes again.
+    backbone.shaping_arguments = {key: value for key, value in (sizes | options).items() if key in SHAPING}
+    return backbone
 
 
 def _check_name(name: str) -> None:

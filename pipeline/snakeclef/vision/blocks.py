@@ -66,4 +66,4 @@ def suit_attention_to_the_cpu(network: nn.Module) -> None:
 
 def _lay_out_by_head(heads: int, _layer: nn.Module, _inputs: object, qkv: Tensor) -> Tensor:
     """One copy, after which timm's own reshape and permute give contiguous queries, keys and values."""
-    return qkv.unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4).contiguous().permute(1, 3, 0, 2, 4)
+    return qkv.view(*qkv.shape[:2], 3, heads, -1).permute(2, 0, 3, 1, 4).contiguous().permute(1, 3, 0, 2, 4)

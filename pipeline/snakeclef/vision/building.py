@@ -1,23 +1,37 @@
 """From a member's settings to its network."""
 
+from typing import Any
+
 import torch
 from timm.layers import resample_abs_pos_embed
-from torch import Tensor
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from snakeclef.errors import InputError
 from snakeclef.settings import Model
-from snakeclef.vision.backbones import create_backbone
+from snakeclef.vision.backbones import classifier_layers, create_backbone
 from snakeclef.vision.blocks import suit_attention_to_the_cpu
 from snakeclef.vision.network import FittedHead, Network, Predictor, Top
 from snakeclef.vision.pim.network import PimNetwork
 
+CPU = torch.device("cpu")
+INITIALISERS = {"uniform_", "normal_", "kaiming_uniform_", "erfinv_", "mul_", "add_", "clamp_"}
+
 
 def create_network(model: Model, classes: int, device: torch.device, load: bool = True) -> Network:
+    return _placed(_build(model, classes, load), device)
+
+
+def _build(model: Model, classes: int, load: bool) -> Network:
     torch.manual_seed(model.seed)
     if model.head == "pim":
         network: Network = PimNetwork(create_backbone(model, 0, load), model, classes)
     else:
         network = Network(create_backbone(model, classes, load))
+    return network
+
+
+def _placed(network: Network, device: torch.device) -> Network:
     if device.type == "cpu":
         suit_attention_to_the_cpu(network)
     return network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload, no-any-return]
@@ -25,6 +39,12 @@ def create_network(model: Model, classes: int, device: torch.device, load: bool 
 
 def trained_part(network: Network, model: Model) -> Network:
     return Top(network, model.tuned_blocks) if model.tuned_blocks else network
+
+
+def set_head(network: Network, head: dict[str, Tensor]) -> None:
+    classifiers = [layer for layer in classifier_layers(network.backbone) if isinstance(layer, nn.Linear | nn.Conv2d)]
+    for layer in classifiers:
+        layer.load_state_dict(head | {"weight": head["weight"].view_as(layer.weight)}, strict=False)
 
 
 def take_over(network: Network, weights: dict[str, Tensor]) -> None:
@@ -43,23 +63,39 @@ def take_over(network: Network, weights: dict[str, Tensor]) -> None:
     network.load_state_dict(weights)
 
 
+class _WithoutInitialising(TorchFunctionMode):
+    """Drawing ViT-L's random weights takes seconds, and stored ones are about to replace them."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        target, name = args[0] if args else (kwargs or {}).get("tensor"), function.__name__
+        if isinstance(target, nn.Parameter) and name in INITIALISERS:
+            return target
+        return function(*args, **(kwargs or {}))
+
+
+def with_weights(model: Model, weights: dict[str, Tensor], classes: int, device: torch.device) -> Network:
+    with _WithoutInitialising():
+        network = trained_part(_build(model, classes, load=False), model)
+    network.load_state_dict(weights, assign=True)
+    return _placed(network, device)
+
+
 def restore(model: Model, weights: dict[str, Tensor], classes: int, device: torch.device) -> Predictor:
     """What was trained, from its stored weights. It needs no download."""
-    predictor: Network | FittedHead
-    if model.fits_head_only:
-        predictor = FittedHead(weights["weight"].shape[1], classes, device=device)
-    else:
-        predictor = trained_part(create_network(model, classes, device, load=False), model)
-    predictor.load_state_dict(weights)
-    return predictor
+    if not model.fits_head_only:
+        return with_weights(model, weights, classes, device)
+    head = FittedHead(weights["weight"].shape[1], classes, device=device)
+    head.load_state_dict(weights)
+    return head
 
 
 def restore_whole(model: Model, weights: dict[str, Tensor], classes: int, device: torch.device) -> Network:
     """From pixels to logits. A frozen member stores only what it trained, so its backbone is loaded again."""
-    network = create_network(model, classes, device, load=model.frozen)
+    if not model.frozen:
+        return with_weights(model, weights, classes, device)
+    network = create_network(model, classes, device)
     if model.fits_head_only:
-        classifier = network.backbone.get_classifier()
-        classifier.load_state_dict({"weight": weights["weight"].view_as(classifier.weight), "bias": weights["bias"]})
+        set_head(network, weights)
     else:
-        network.load_state_dict(weights, strict=not model.frozen)
+        network.load_state_dict(weights, strict=False)
     return network

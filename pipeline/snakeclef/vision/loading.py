@@ -1,9 +1,11 @@
 """Batches of uint8 pixels from worker processes."""
 
+import mmap
 import signal
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,7 @@ import pandas as pd
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from snakeclef.settings import Model
 from snakeclef.stopping import SIGNALS
 from snakeclef.vision.machine import Machine
 from snakeclef.vision.photos import Pack, Photos
@@ -55,12 +58,30 @@ class PhotoFeed:
         return TrainingItems(lambda epoch, index: augment[sizes[epoch]](photos.open(index), epoch, index), labels)
 
     def views(self, photos: pd.DataFrame, views: Sequence[str]) -> ViewItems:
-        model, files = self.task.model, Photos.of(self.task.data, photos)
-        # From twice the side, a reduced decode and a full one resize to all but the same pixels.
-        least_side = 2 * resized_side(model)
-        return ViewItems(
-            lambda index: cut_views(files.open(index, least_side), model, views), len(views) * model.size**2
-        )
+        return _views(Photos.of(self.task.data, photos), self.task.model, views)
+
+
+def _views(files: Photos, model: Model, views: Sequence[str]) -> ViewItems:
+    # From twice the side, a reduced decode and a full one resize to all but the same pixels.
+    least_side = 2 * resized_side(model)
+    return ViewItems(lambda index: cut_views(files.open(index, least_side), model, views), len(views) * model.size**2)
+
+
+def forgiving_views(
+    folder: Path, photos: pd.DataFrame, model: Model, views: Sequence[str]
+) -> tuple[ViewItems, np.ndarray]:
+    """For photos that nothing has checked. One that cannot be read is black, and marked in the array as it is met."""
+    items = _views(Photos.of(folder, photos), model, views)
+    failed = np.frombuffer(mmap.mmap(-1, len(photos)), bool)  # shared with the workers
+
+    def load(index: int) -> np.ndarray:
+        try:
+            return items.load(index)
+        except Exception:  # Decoders raise many kinds of error on damaged files.
+            failed[index] = True
+            return np.zeros((len(views), model.size, model.size, 3), np.uint8)
+
+    return ViewItems(load, items.pixels), failed
 
 
 @contextmanager

@@ -16,8 +16,9 @@ from snakeclef.console import progress as progress_bar
 from snakeclef.console import say
 from snakeclef.errors import CardIsFull, RunError, Stopped
 from snakeclef.vision.batching import Batching, steps
-from snakeclef.vision.building import create_network, take_over, trained_part
+from snakeclef.vision.building import create_network, set_head, take_over, trained_part
 from snakeclef.vision.checkpoint import Progress, load_checkpoint, save_checkpoint
+from snakeclef.vision.frozen import fit_head
 from snakeclef.vision.inference import chunks, infer
 from snakeclef.vision.learner import Learner
 from snakeclef.vision.loading import PhotoFeed, loading
@@ -48,9 +49,8 @@ def train(
 ) -> tuple[Network, Progress]:
     task = feed.task
     model, world, photos = task.model, machine.world, len(task.train)
-    network = create_network(model, len(task.classes), machine.device, load=not (checkpoint.exists() or task.start))
-    if task.start and not checkpoint.exists():
-        take_over(network, load_weights(task.start, task.classes.tolist()))
+    began = time.monotonic()
+    network = _starting_network(task, machine, is_resumed=checkpoint.exists())
     network = trained_part(network, model)
     if batching.checkpointing:
         network.backbone.set_grad_checkpointing()
@@ -66,7 +66,7 @@ def train(
     tickets = (ticket for step in steps(*schedule) for ticket in step.tickets)
     losses: list[Tensor] = []
     saved = time.monotonic()
-    began = saved - progress.seconds
+    began -= progress.seconds
     with (
         loading(feed.training(network.mean_colour), tickets, machine) as next_batch,
         progress_bar(task.name, photos * model.epochs, progress.epoch * photos + progress.offset) as bar,
@@ -103,6 +103,15 @@ def train(
                 if stopping:
                     raise Stopped
     return network, progress
+
+
+def _starting_network(task: Task, machine: Machine, is_resumed: bool) -> Network:
+    network = create_network(task.model, len(task.classes), machine.device, load=not (is_resumed or task.start))
+    if task.start and not is_resumed:
+        take_over(network, load_weights(task.start, task.classes.tolist()))
+    if task.probe and not is_resumed:
+        set_head(network, fit_head(task.probe, machine.device))
+    return network
 
 
 def _mean_loss(losses: list[Tensor], task: Task, machine: Machine) -> dict[str, float]:

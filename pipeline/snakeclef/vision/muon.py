@@ -57,7 +57,7 @@ class Muon(torch.optim.Optimizer):
             state["momentum"] = torch.zeros_like(weight)
         momentum = state["momentum"].lerp_(gradient, (1 - MOMENTUM) * sound)
         direction = gradient.lerp_(momentum, MOMENTUM)
-        return direction.div_(direction.norm().clamp(min=1e-20)).flatten(1)  # type: ignore[no-any-return]
+        return direction.div_(direction.norm().clamp(min=1e-20)).flatten(1)
 
     def _orthogonal(self, directions: list[Tensor]) -> Tensor:
         """Each rank does its share. The result may end in padding."""

@@ -39,9 +39,9 @@ def create_optimisers(network: Network, model: Model, machine: Machine) -> list[
     # The plug-in module, which stands above the backbone's last layer.
     added = [parameter for name, parameter in network.named_parameters() if not name.startswith("backbone.")]
     for decays in (True, False):
-        if group := [parameter for parameter in added if (parameter.ndim > 1) == decays]:
+        if theirs := [parameter for parameter in added if (parameter.ndim > 1) == decays]:
             decay = model.weight_decay * decays
-            optimiser.add_param_group({"params": group, "weight_decay": decay, "lr_scale": model.pim.lr_scale})
+            optimiser.add_param_group({"params": theirs, "weight_decay": decay, "lr_scale": model.pim.lr_scale})
     if model.optimiser == "sgd":
         # Fused SGD leaves its momentum uninitialised if the first step is skipped.
         for parameter in (parameter for group in optimiser.param_groups for parameter in group["params"]):

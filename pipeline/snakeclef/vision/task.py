@@ -1,6 +1,6 @@
 """One model to train, as the stages hand it over."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -23,6 +23,10 @@ class Task:
     start: Path | None  # the weights of the member that this one starts from
     train: pd.DataFrame  # rows of the photo table
     held_out: pd.DataFrame
+
+    @property
+    def probe(self) -> "Task | None":
+        return self.model.probe and replace(self, model=self.model.probe)
 
     def labels(self, photos: pd.DataFrame) -> Tensor:
         return torch.tensor(self.classes.get_indexer(pd.Index(photos["class_id"])))

@@ -6,11 +6,12 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import cache
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -104,20 +105,21 @@ def _leave_world() -> None:
     time.sleep(0.2)  # A gloo thread that frees its last tensor after Python has ended aborts the process.
 
 
-def launch(processes: int, arguments: Sequence[str]) -> None:
+def launch(processes: int, arguments: Sequence[str], environment: Mapping[str, str]) -> None:
     """Run `snakeclef ARGUMENTS` under torchrun, on this machine."""
     from torch.distributed import run
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(PACKAGE.parent), os.environ.get("PYTHONPATH")]))
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, cores() // processes)))
+    path = os.pathsep.join(filter(None, [str(PACKAGE.parent), os.environ.get("PYTHONPATH")]))
+    threads = os.environ.get("OMP_NUM_THREADS", str(max(1, cores() // processes)))
     # The ranks say what went wrong; torchrun would bury that under its own tracebacks.
     for name in [name for name in logging.root.manager.loggerDict if name.startswith("torch.distributed.elastic")]:
         logging.getLogger(name).setLevel(logging.CRITICAL)
     flags = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={processes}", "-m", "snakeclef"]
     try:
-        run.run(run.parse_args([*flags, *arguments]))
+        with mock.patch.dict(os.environ, environment, PYTHONPATH=path, OMP_NUM_THREADS=threads):
+            run.run(run.parse_args([*flags, *arguments]))
     except SignalException:
         raise Stopped from None
     except ChildFailedError as error:

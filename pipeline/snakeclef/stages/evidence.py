@@ -1,0 +1,94 @@
+"""A run's stored logits and counts, in the form that scoring takes."""
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from snakeclef.console import some
+from snakeclef.errors import InputError
+from snakeclef.scoring.decisions import Decisions
+from snakeclef.scoring.observations import PARTS, TEST, Observations, Source
+from snakeclef.scoring.priors import Prior
+from snakeclef.scoring.tuning import tune
+from snakeclef.settings import Outside
+from snakeclef.stages.run import Run
+from snakeclef.tables.scores import check_columns, read_keys, read_scores
+
+
+def require_predictions(run: Run) -> None:
+    if unscored := [job.name for job in run.jobs if not (job.is_trained() and job.scores.is_usable())]:
+        raise InputError(
+            f"No predictions for these settings and photos: {some(unscored)}. Run train and predict first."
+        )
+
+
+def gather(run: Run, counts: pd.DataFrame, fields: Sequence[str]) -> Observations:
+    """The labelled photos that some member held out, and every test photo."""
+    files = [(job.member, job.scores.files[0]) for job in run.jobs if len(job.to_predict)]
+    sources = [_source(member, path, run.dataset.classes) for member, path in files]
+    sources += [open_outside(run, name, member) for name, member in run.members.items() if isinstance(member, Outside)]
+    labelled = run.train[run.train["fold"] >= 0]
+    scored = np.zeros(len(labelled), bool)
+    for source in sources:
+        scored |= source.file_paths.get_indexer(pd.Index(labelled["file_path"])) >= 0
+    test = run.dataset.test[: 0 if run.held_out_only else None].assign(fold=TEST)
+    photos = pd.concat([labelled[scored], test], ignore_index=True)
+    photos["label"] = run.dataset.classes.get_indexer(pd.Index(photos["class_id"]))
+    return Observations(photos, sources, priors_by_fold(run, counts, fields, photos))
+
+
+def priors_by_fold(run: Run, counts: pd.DataFrame, fields: Sequence[str], photos: pd.DataFrame) -> dict[int, Prior]:
+    return {
+        fold: Prior.fit(counts, run.dataset.classes, fields, run.recipe.priors, None if fold == TEST else fold)
+        for fold in sorted({TEST, *photos["fold"].unique().tolist()})
+    }
+
+
+def decide(run: Run, sample: Observations | None, fields: Sequence[str]) -> list[Decisions]:
+    """For each part of the held-out observations, and last for the test."""
+    safe = Decisions.safe(run.members, fields, run.recipe.priors)
+    if not run.recipe.tunes:
+        return [safe] * (PARTS + 1)
+    return tune(sample, safe, fit_powers=run.recipe.priors.frequency_power is None)
+
+
+def open_outside(run: Run, name: str, member: Outside) -> Source:
+    path, source = member.scores, _source(name, member.scores, run.dataset.classes)
+    if source.file_paths.has_duplicates:
+        twice = source.file_paths[source.file_paths.duplicated()][0]
+        raise InputError(f"{path} has several rows for {twice}. Keep their mean.")
+    test = run.dataset.test.loc[run.dataset.test["usable"], "file_path"]
+    absent = test[source.file_paths.get_indexer(pd.Index(test)) < 0]
+    if len(absent) > run.recipe.data.max_bad_photos * len(test):
+        raise InputError(
+            f"{path} has no row for {len(absent):,} of the {len(test):,} test photos, such as {absent.iloc[0]}. "
+            "Write file_path just so."
+        )
+    return source
+
+
+def _source(member: str, path: Path, classes: pd.Index) -> Source:
+    check_columns(path, classes)
+    return Source(member, pd.Index(read_keys(path)["file_path"]), partial(_sound_logits, path, classes))
+
+
+def _sound_logits(path: Path, classes: pd.Index) -> Iterator[np.ndarray]:
+    """The next block is read while this one is used."""
+    blocks = read_scores(path, classes)
+
+    def read() -> np.ndarray | None:
+        for keys, logits in blocks:
+            if not (sound := np.isfinite(logits.max(1))).all():
+                raise InputError(f"{path}: the logits of {keys['file_path'][~sound].iloc[0]} are empty or not finite.")
+            return logits
+        return None
+
+    with ThreadPoolExecutor(1) as reader:
+        coming = reader.submit(read)
+        while (logits := coming.result()) is not None:
+            coming = reader.submit(read)
+            yield logits

@@ -1,0 +1,167 @@
+"""Name the species in new photos with an exported model."""
+
+import os
+import time
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pandas as pd
+
+from snakeclef.console import some, warn
+from snakeclef.errors import InputError
+from snakeclef.scoring.ensemble import Ensemble, combine
+from snakeclef.scoring.observations import PARTS, TEST, Observations, Source
+from snakeclef.stages.exported import Calibration, Exported
+from snakeclef.tables.queries import Query
+
+if TYPE_CHECKING:
+    from snakeclef.stages.looking import Viewer
+
+CANDIDATES = 5
+CAUTION = "This is no guide to whether an animal is dangerous. Keep your distance; after a bite, get medical help."
+IMPORT_SECONDS = 6  # with less time left, torch is not even imported
+EXIT_SECONDS = 2
+Location = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Identifier:
+    exported: Exported
+
+    def __repr__(self) -> str:
+        return f"<snakeclef model {self.exported.folder}: {len(self.exported.classes):,} classes>"
+
+    def identify(
+        self,
+        *photos: Location | Iterable[Location],
+        minutes: float | None = None,
+        photo_folder: Location | None = None,
+        **metadata: object,
+    ) -> pd.DataFrame:
+        """One observation's photos give its five likeliest classes, with `sure` and the rest in `attrs`.
+
+        A folder or a test table gives a row for each observation, within `minutes` if there is a limit.
+        `metadata` are fields such as `code="BR"`.
+        """
+        began = time.time()
+        listed = [[given] if isinstance(given, str | os.PathLike) else given for given in photos]
+        query = self.query([Path(path) for paths in listed for path in paths], metadata, photo_folder)
+        return self.answer_all(query, deadline(began, minutes)) if query.form else self.answer_one(query)
+
+    def query(self, paths: list[Path], metadata: Mapping[str, object], photo_folder: Location | None) -> Query:
+        header, fields = self.exported.description["submission_header"], self.exported.fields
+        query = Query.of(paths, header, fields, Path(photo_folder) if photo_folder else None)
+        query, unused = query.knowing(metadata, fields)
+        if unused:
+            warn(f"This model has no prior for {some(unused)}, which changes nothing.")
+        return query
+
+    def answer_one(self, query: Query) -> pd.DataFrame:
+        from snakeclef.stages.looking import Looking
+
+        looking, judge = Looking(self._viewers, query), _Judge.of(self.exported, query)
+        looking.at_everything()
+        result = judge.combine(looking.sources(), likeliest=True)
+        best = np.argsort(-result.probabilities[0], kind="stable")[:CANDIDATES]
+        candidates = self.exported.species.loc[best, ["class_id", "name"]].reset_index(drop=True)
+        candidates["probability"] = result.probabilities[0, best].astype(float)
+        facts = judge.details(result).drop(columns=[*candidates, "observation_id"]).to_dict("records")[0]
+        calibration = judge.calibration
+        candidates.attrs = {
+            **facts,
+            "calibrated": calibration.is_fitted,
+            "fields": calibration.fields,
+            "caution": CAUTION,
+        }
+        return candidates
+
+    def answer_all(
+        self, query: Query, until: float | None = None, write: Callable[[pd.DataFrame], None] = lambda answers: None
+    ) -> pd.DataFrame:
+        """With a deadline, answers from the metadata alone are written first, so that there always are some."""
+        judge, reserve = _Judge.of(self.exported, query), 0.0
+        if until:
+            began = time.time()
+            write(answers := judge.details(judge.combine([])))
+            # Answering from logits takes longer, and is done twice.
+            reserve = EXIT_SECONDS + (1 + len(self.exported.models)) * (time.time() - began)
+            if until - reserve - time.time() < IMPORT_SECONDS * ("_viewers" not in vars(self)):
+                warn("There was no time to look at any photo, so the answers come from the metadata alone.")
+                return answers
+        from snakeclef.stages.looking import Looking
+
+        looking = Looking(self._viewers, query, until - reserve if until else float("inf"))
+        if until:
+            looking.within_time(judge.margins)
+        else:
+            looking.at_everything()
+        if looking.unreadable.all():
+            raise InputError(f"None of the photos, such as {query.folder / query.photos['location'][0]}, can be read.")
+        write(answers := judge.details(judge.combine(looking.sources())))
+        if len(bad := query.photos["location"][looking.unreadable]):
+            warn(f"{len(bad):,} photos are missing or unreadable: {some(bad, 3)}.")
+        if looking.share_done < 1:
+            warn(f"The time allowed {looking.share_done:.0%} of the work, the most useful first.")
+        if blind := int((answers["members"] == 0).sum()):
+            warn(f"{blind:,} observations are answered from their metadata alone.")
+        return answers
+
+    @cached_property
+    def _viewers(self) -> "list[Viewer]":
+        from snakeclef.stages.looking import viewers
+
+        return viewers(self.exported)
+
+
+def deadline(began: float, minutes: float | None) -> float | None:
+    if minutes is not None and not 0 < minutes < float("inf"):
+        raise InputError(f"The time limit is {minutes} minutes. Give a number above 0.")
+    return minutes and began + 60 * minutes
+
+
+@dataclass(frozen=True)
+class _Judge:
+    """From logits to answers, with what was fitted for the metadata that the query has."""
+
+    exported: Exported
+    calibration: Calibration
+    observations: Observations
+
+    @classmethod
+    def of(cls, exported: Exported, query: Query) -> "_Judge":
+        calibration = exported.calibration(query.photos.columns)
+        photos = query.photos.assign(file_path=np.arange(len(query.photos)), fold=TEST, label=-1)
+        return cls(exported, calibration, Observations(photos, [], {TEST: exported.prior(calibration.fields)}))
+
+    def combine(self, sources: list[Source], likeliest: bool = False) -> Ensemble:
+        rule = replace(self.exported.rule, objective="accuracy") if likeliest else self.exported.rule
+        return combine(replace(self.observations, sources=sources), [self.calibration.decisions] * (PARTS + 1), rule)
+
+    def margins(self, sources: list[Source]) -> pd.Series:
+        result = self.combine(sources, likeliest=True)
+        result.probabilities[np.arange(len(result.table)), result.table["guess"]] = 0
+        leads = result.table["confidence"].to_numpy() - result.probabilities.max(1)
+        return pd.Series(leads, result.table["observation_id"], float)
+
+    def details(self, result: Ensemble) -> pd.DataFrame:
+        table, species, venomous = result.table, self.exported.species, self.exported.venomous
+        details = species.loc[table["guess"], ["class_id", "name"]].reset_index(drop=True)
+        details.insert(0, "observation_id", table["observation_id"])
+        details["probability"] = table["confidence"].astype(float)
+        details["sure"] = (table["confidence"] >= (self.calibration.sure_from or np.inf)) & (table["members"] > 0)
+        # Only a binomial has a genus: a capital, and then a second word in lower case.
+        genera = species["name"].str.extract(r"^([A-Z][a-z]+\d*)[ _][a-z]", expand=False)
+        if genera.notna().mean() > 0.5:
+            membership = pd.get_dummies(genera, dtype=np.float32)
+            by_genus = result.probabilities @ membership.to_numpy()
+            details["genus"] = membership.columns[by_genus.argmax(1)]
+            details["genus_probability"] = by_genus.max(1).clip(max=1).astype(float)
+        if venomous is not None:
+            details["medically_important"] = (
+                (result.probabilities @ venomous.astype(np.float32)).clip(max=1).astype(float)
+            )
+        return details.assign(members=table["members"])

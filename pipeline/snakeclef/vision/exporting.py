@@ -1,0 +1,44 @@
+"""A whole network as a timm folder, with what stands on the backbone in a file beside it."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from timm.models._hub import save_config_for_hf
+
+from snakeclef.settings import Model
+from snakeclef.vision.building import with_weights
+from snakeclef.vision.network import Network
+from snakeclef.vision.weights import load_weights, save_weights
+
+BACKBONE, HEAD, CONFIG = "model.safetensors", "pim.safetensors", "config.json"
+
+
+def save_network(network: Network, model: Model, classes: Sequence[str], names: Sequence[str], folder: Path) -> None:
+    backbone = network.backbone
+    save_weights(folder / BACKBONE, backbone.state_dict(), classes)
+    if added := {key: value for key, value in network.state_dict().items() if not key.startswith("backbone.")}:
+        save_weights(folder / HEAD, added, classes)
+    # So that timm's own transform for this model gives our centre view.
+    backbone.pretrained_cfg = backbone.pretrained_cfg | {
+        "input_size": (3, model.size, model.size),
+        "crop_pct": model.crop_fraction,
+        "crop_mode": "squash" if model.squash else "center",
+        "interpolation": "bilinear" if model.squash else "bicubic",
+        "num_classes": backbone.num_classes,
+        "custom_load": False,
+    }
+    for stale in ("test_input_size", "test_crop_pct"):
+        backbone.pretrained_cfg.pop(stale, None)
+    labels = {"label_names": list(classes), "label_descriptions": dict(zip(classes, names, strict=True))}
+    save_config_for_hf(backbone, str(folder / CONFIG), {} if added else labels, backbone.shaping_arguments)
+
+
+def load_network(model: Model, classes: Sequence[str], folder: Path, device: torch.device) -> Network:
+    """From the folder alone: no download, and no file that the member started from."""
+    weights = {f"backbone.{key}": value for key, value in load_weights(folder / BACKBONE, classes).items()}
+    weights |= load_weights(folder / HEAD, classes) if model.head == "pim" else {}
+    local = model.model_copy(
+        update={"backbone": f"local-dir:{folder}", "weights": None, "phases": (), "tuned_blocks": 0}
+    )
+    return with_weights(local, weights, len(classes), device)

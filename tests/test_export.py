@@ -1,0 +1,185 @@
+"""An exported model: on its own, in timm, from Python, and against the clock."""
+
+import json
+import shutil
+import socket
+
+import numpy as np
+import pandas as pd
+import pytest
+import timm
+import torch
+from PIL import Image
+
+import snakeclef
+from helpers import CPU, as_2023, member_settings, read_text_table, tiny_model
+from snakeclef.cli import main
+from snakeclef.stages import identify, looking
+from snakeclef.tables.snakeclef import TEST_2023
+from snakeclef.vision.building import create_network
+
+MEMBERS = """
+folds = [0, 1]
+pool = "mean"
+
+[members.pim]
+backbone = "test_resnet"
+pretrained = false
+size = 64
+epochs = 1
+folds = [0, 1]
+head = "pim"
+pim = {width = 16}
+
+[members.head]
+backbone = "test_vit"
+weights = "start.pth"
+size = 32
+frozen = true
+folds = "all"
+
+[members.top]
+backbone = "test_vit"
+weights = "start.pth"
+size = 32
+frozen = true
+tuned_blocks = 1
+epochs = 1
+folds = [0, 1]
+final_fit = true
+"""
+
+
+def exported(project, *flags):
+    project.run("run", *flags)
+    project.run("export", str(project.folder / "model"), *flags)
+    return project.folder / "model"
+
+
+def ask(project, *arguments, expect=0):
+    code = main(["identify", str(project.folder / "model"), *map(str, arguments)])
+    captured = project.capsys.readouterr()
+    assert code == expect, captured.err
+    return captured.out + captured.err
+
+
+def test_every_kind_of_member_answers_a_table_as_the_pipeline_did_with_nothing_else_at_hand(project, monkeypatch):
+    torch.save(create_network(tiny_model(), 6, CPU).backbone.state_dict(), project.folder / "start.pth")
+    (project.folder / "tiny.toml").write_text((project.folder / "tiny.toml").read_text() + MEMBERS)
+    project.photo("test", 0).write_text("not a photo")
+    model = exported(project, "--set", "data.max_bad_photos=0.1")
+    submission, theirs = project.submission(), pd.read_parquet(project.files("test.parquet")[0])
+    shutil.rmtree(project.folder / "out")
+    (project.folder / "start.pth").unlink()
+    monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("it used the network"))
+
+    assert "1 photos are missing or unreadable" in ask(
+        project, project.table_path("test"), "--out", project.folder / "s.csv"
+    )
+    pd.testing.assert_frame_equal(read_text_table(project.folder / "s.csv"), submission)
+    answers = snakeclef.load(model).identify(project.table_path("test"))
+    np.testing.assert_allclose(answers["probability"], theirs["confidence"], atol=5e-3)
+    assert str(project.folder) not in (model / "model.json").read_text() + (model / "README.md").read_text()
+    assert main(["explain", str(model), str(project.photo("test", 1)), "--out", str(project.folder / "sheets")]) == 0
+    assert len(list(project.folder.glob("sheets/*.png"))) == 4
+
+
+@pytest.mark.parametrize("settings", [{"pool": "mean"}, {"backbone": "test_resnet"}])
+def test_a_plain_member_is_a_timm_model(project, settings):
+    model = exported(project, *member_settings(views="centre", size=48, crop_fraction=1, **settings))
+    stock = timm.create_model(f"local-dir:{model}/members/tiny", pretrained=True).eval()
+    ours = pd.read_parquet(project.files("logits.parquet")[0]).set_index("file_path")
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(stock))
+    with torch.no_grad():
+        theirs = stock(transform(Image.open(project.photo("test", 0)))[None])[0]
+    np.testing.assert_allclose(theirs, ours.loc[project.photo("test", 0).name], atol=0.01)
+    assert stock.pretrained_cfg["label_names"] == list(ours)
+
+
+def test_one_observation(project):
+    as_2023(project)
+    model = exported(project, *member_settings(folds=[0, 1, 2]))
+    test = read_text_table(project.data / TEST_2023)
+    rows = test[test["observation_id"] == test["observation_id"].mode()[0]]
+    photos, first = [project.data / path for path in rows["image_path"]], rows.iloc[0]
+    answer = json.loads(ask(project, *photos, "--code", first["code"].lower(), "--endemic", first["endemic"], "--json"))
+    theirs = pd.read_parquet(project.files("test.parquet")[0]).set_index("observation_id").loc[first["observation_id"]]
+    best = theirs.iloc[-6:].astype(float).nlargest(5)
+    assert [list(candidate) for candidate in answer["candidates"]] == [["class_id", "name", "probability"]] * 5
+    assert [candidate["class_id"] for candidate in answer["candidates"]] == best.index.tolist()
+    np.testing.assert_allclose([candidate["probability"] for candidate in answer["candidates"]], best, atol=1e-3)
+    assert answer["medically_important"] == pytest.approx(theirs["0"] + theirs["15"], abs=1e-3)
+
+    # Without `endemic`, it uses what a run without that field would have fitted.
+    frame = snakeclef.load(model).identify(photos, code="Namibia", endemic="unknown")
+    assert frame.attrs["fields"] == ["code"]
+    project.run("run", *member_settings(folds=[0, 1, 2]), "priors.fields=[code]")
+    fitted = json.loads((model / "model.json").read_text())["calibrations"][1]["decisions"]
+    assert fitted == {key: value for key, value in project.report()["decisions"].items() if key != "tuned_on"}
+
+    text = ask(project, photos[0])
+    assert "Not sure of the species. The likeliest genus is Fictus" in text
+    assert "medically important" in text
+    assert not {"harmless", "safe", "non-venomous"} & set((text + (model / "README.md").read_text()).lower().split())
+
+
+def test_bad_requests_are_refused_and_nothing_is_lost(project):
+    assert "Run train and predict first" in project.refusal("export", str(project.folder / "model"))
+    model, photo, table = exported(project), project.photo("test", 0), project.table_path("test")
+    assert "overwrites nothing" in project.refusal("export", str(model))
+    assert "no country's" in ask(project, photo, "--code", "Atlantis", expect=2)
+    assert "no field 'habitat'" in ask(project, photo, "--field", "habitat=forest", expect=2)
+    assert "missing" in ask(project, photo, "lost.jpg", expect=2)
+    assert "the table that is read" in ask(project, table, "--out", table, expect=2)
+    assert "above 0" in ask(project, table, "--minutes", 0, expect=2)
+    assert "--photos" in ask(project, table, "--photos", model, expect=2)
+    (model / "members/tiny/model.safetensors").write_bytes(b"cut")
+    assert "cut off" in ask(project, photo, expect=2)
+    (model / "model.json").write_text('{"format": 2}')
+    assert "Upgrade" in ask(project, photo, expect=2)
+
+
+@pytest.mark.parametrize("views_allowed", [0, 25, 150, 10_000])
+def test_a_time_limit_gives_a_whole_submission_and_the_doubtful_get_the_views(project, monkeypatch, views_allowed):
+    """On a clock that only the network moves: a second for each view."""
+    model, clock, views = exported(project, *member_settings(views="ten-crop")), [0.0], []
+    forward, within_time = looking.Network.forward, looking.Looking.within_time
+
+    def slow(network, images):
+        clock[0] += len(images)
+        return forward(network, images)
+
+    def watched(self, margins):
+        within_time(self, lambda sources: views.append(margins(sources)) or views[0])
+        views.append(pd.Series(self.views[0]).groupby(self.query.photos["observation_id"]).min())
+
+    for module in (identify, looking, snakeclef.stopping):
+        monkeypatch.setattr(
+            module, "time", type("Clock", (), dict.fromkeys(["time", "perf_counter"], lambda: clock[0]))
+        )
+    monkeypatch.setattr(looking.Network, "forward", slow)
+    monkeypatch.setattr(looking.Looking, "within_time", watched)
+    answers = snakeclef.load(model).identify(project.table_path("test"), minutes=(views_allowed + 2) / 60)
+    assert clock[0] <= views_allowed
+    assert answers["observation_id"].tolist() == project.submission()["ObservationId"].tolist()
+    assert (answers["members"] == (views_allowed > 0)).all()
+    if views_allowed == 150:
+        margins, seen = views
+        assert set(seen) == {1, 10}
+        assert margins[seen == 10].max() <= margins[seen == 1].min()
+    if views_allowed == 10_000:
+        assert answers["class_id"].tolist() == project.submission()["class_id"].tolist()
+
+
+def test_from_python_to_a_folder_of_photos(project):
+    settings = {"members.tiny.folds": [], "members.tiny.phases": [{"share": 0.5, "size": 16}], "priors.fields": []}
+    model = project.folder / "model"
+    submission = snakeclef.run(
+        project.data, project.folder / "tiny.toml", project.folder / "out", settings, export=model
+    )
+    pd.testing.assert_frame_equal(submission, project.submission())
+    assert submission.attrs["report"] == project.report()
+    answers = snakeclef.load(model).identify(project.photo("test", 0).parent)
+    assert sorted(answers["observation_id"]) == sorted(project.table("test")["file_path"])
+    assert not answers["sure"].any()
+    assert "not calibrated" in ask(project, project.photo("test", 0))
