@@ -29,10 +29,12 @@ def colours(model: Model) -> dict:
     return {"mean": published.mean, "std": published.std}
 
 
-def training_transform(model: Model):
+def training_transform(model: Model, on_device: bool = False):
+    """`on_device` leaves normalising and erasing to timm's prefetcher."""
     return create_transform(
         model.size, is_training=True, scale=(model.crop_area, 1), auto_augment=model.randaugment or None,
-        color_jitter=None, interpolation="bicubic", re_prob=model.erasing, re_mode="pixel", **colours(model),
+        color_jitter=None, interpolation="bicubic", re_prob=model.erasing, re_mode="pixel",
+        use_prefetcher=on_device, **colours(model),
     )  # fmt: skip
 
 
@@ -50,7 +52,7 @@ class Trainer:
             model.backbone, pretrained=False, num_classes=len(class_sizes), img_size=model.size,
             global_pool="avg" if model.pool == "mean" else "token", drop_path_rate=model.drop_path,
         )  # fmt: skip
-        if model.pretrained:  # the paper's head: the mean of the patches, a fresh LayerNorm, weights near zero
+        if model.pretrained:  # loosely, since mean pooling has a fresh LayerNorm
             published = timm.create_model(model.backbone, pretrained=True, num_classes=0, img_size=model.size)
             self.network.load_state_dict(published.state_dict(), strict=False)
         torch.nn.init.trunc_normal_(self.network.head.weight, std=2e-5)
@@ -70,6 +72,12 @@ class Trainer:
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=dtype == torch.float16)
         self.steps_taken = 0
 
+    def attending(self, fused: bool) -> "Trainer":
+        """As timm's TIMM_FUSED_ATTN chooses. On some CPUs its plain attention is the quicker."""
+        for block in self.network.blocks:
+            block.attn.fused_attn = fused
+        return self
+
     def autocast(self):
         return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
 
@@ -88,8 +96,10 @@ class Trainer:
     def ten_crop_logits(self, model: Model, paths, views=slice(None)) -> np.ndarray:
         """[photos, views, classes], with the views in torchvision's order: the centre is number 4."""
         self.network.eval()
-        logits = []
-        for crops, _ in torch.utils.data.DataLoader(Photos(paths, [0] * len(paths), ten_crop_transform(model)), 4):
+        logits, photos_at_once = [], 2 if self.device.type == "cpu" else 16
+        for crops, _ in torch.utils.data.DataLoader(
+            Photos(paths, [0] * len(paths), ten_crop_transform(model)), photos_at_once
+        ):
             crops = crops[:, views]
             with self.autocast():
                 flat = self.network(crops.flatten(0, 1).to(self.device))

@@ -4,6 +4,7 @@ Three outside members score every test photo, and the labelled photos of fold 0 
 """
 
 import argparse
+import os
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,13 +13,14 @@ import numpy as np
 import pandas as pd
 import pycountry
 
-from measure import apart, run_script
+from measure import Row, Usage, apart, run_script
 from snakeclef.tables.scores import Block, write_scores
 from snakeclef.tables.snakeclef import RANGES, TEST, TRAIN
 
 CLASSES = 1572
+LAST_THREE = "05_priors.py", "06_ensemble.py", "07_submit.py"
 SIZES = {TRAIN: (270_251, 158_698), TEST: (48_280, 28_431)}  # photos, observations
-RECIPE = '[priors]\nkind = "masks"\nfields = ["country", "code", "endemic"]\n' + "".join(
+RECIPE = '[priors]\nfields = ["country", "code", "endemic"]\n' + "".join(
     f'[members.m{member}]\nscores = "m{member}.parquet"\n' for member in range(3)
 )
 
@@ -67,19 +69,36 @@ def write_members(folder: Path, all_folds: bool) -> None:
         write_scores(folder / f"m{member}.parquet", pd.Index(map(str, range(CLASSES))), blocks())
 
 
+def measure(kind: str, all_folds: bool = False, scale: float = 1) -> dict[str, Usage]:
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        apart(write_tables, folder, scale)
+        flags = "--data", folder / "data", "--recipe", folder / "real-size.toml", "--out", folder
+        flags += "--set", f"priors.kind={kind}"
+        run_script("01_prepare.py", *flags)
+        usages = {"02_folds.py": run_script("02_folds.py", *flags)}
+        apart(write_members, folder, all_folds)
+        os.sync()
+        return usages | {script: run_script(script, *flags) for script in LAST_THREE}
+
+
+def rows() -> list[Row]:
+    results = []
+    for what, kind, limit in (("the paper's masks", "masks", 10), ("fitted decisions", "smoothed", 60)):
+        usages = measure(kind)
+        details = {script: usage._asdict() for script, usage in usages.items()}
+        seconds = sum(usages[script].seconds for script in LAST_THREE)
+        results.append(Row(f"stages 5 to 7 with {what}", seconds, "s", at_most=limit, details=details))
+    return results
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--kind", choices=["smoothed", "masks"], default="smoothed")
     parser.add_argument("--all-folds", action="store_true")
     parser.add_argument("--scale", type=float, default=1, help="times the real number of rows")
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        apart(write_tables, folder, options.scale)
-        flags = "--data", folder / "data", "--recipe", folder / "real-size.toml", "--out", folder
-        run_script("01_prepare.py", *flags)
-        usages = {"02_folds.py": run_script("02_folds.py", *flags)}
-        apart(write_members, folder, options.all_folds)
-        usages |= {script: run_script(script, *flags) for script in ("05_priors.py", "06_ensemble.py", "07_submit.py")}
+    usages = measure(options.kind, options.all_folds, options.scale)
     for script, usage in usages.items():
         print(f"{script:16}{usage.seconds:6.1f} s{usage.peak_gib:6.2f} GiB")
     seconds, peaks = zip(*usages.values(), strict=True)

@@ -1,0 +1,200 @@
+"""Check a GPU machine before you pay for hours on it. It needs no network and no data, and ends within ten minutes.
+
+Each check is a process of its own, so that one failure or hang does not hide the others.
+"""
+
+import argparse
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+
+import steps
+from measure import PIPELINE, run_snakeclef
+from snakeclef.errors import Stopped
+from snakeclef.recipe import load_recipe, recipe_path
+from snakeclef.settings import Model
+from snakeclef.stages.opening import open_run
+from snakeclef.stages.sequence import run_stages
+from snakeclef.stopping import Stop
+from snakeclef.tables.synthetic import write_download
+from snakeclef.vision.building import create_network
+from snakeclef.vision.learner import Learner
+from snakeclef.vision.trial import try_member
+
+LIMIT_SECONDS = 580
+TOY = {"backbone": "test_vit", "pretrained": False, "size": 32, "batch": 16, "epochs": 2, "optimiser": "muon"}
+
+
+def member(name: str) -> Model:
+    """On a CPU a toy stands in, so that the checks themselves can be tried."""
+    if not torch.cuda.is_available():
+        return Model(**TOY, drop_path=0.2, mixup=0.8)
+    return steps.untrained(load_recipe(recipe_path("paper")).models[name])
+
+
+def toy_flags(folder: Path, out: str, model: Model | None = None) -> list[str]:
+    if not (folder / "data").exists():
+        write_download(folder / "data", classes=6, most=24, test_each=2, side=40)
+    settings = model.model_dump(mode="json", exclude_defaults=True) if model else TOY
+    (folder / "toy.toml").write_text("[members.m]\n" + "".join(f"{k} = {json.dumps(v)}\n" for k, v in settings.items()))
+    return [str(folder / "data"), str(folder / "toy.toml"), str(folder / out)]
+
+
+def toy_run(folder: Path, out: str, model: Model | None = None):
+    data, recipe, out = toy_flags(folder, out, model)
+    return open_run(Path(data), recipe, Path(out), ["hardware.processes=1", "hardware.precision=fp32"])
+
+
+def gradient(compiled: bool = False, **settings) -> torch.Tensor:
+    machine, model = steps.this_machine(**settings), Model(**TOY)
+    network = create_network(model, 4, machine.device)
+    torch.nn.init.normal_(network.backbone.head.weight, std=0.1)
+    objective = Learner(network, model, torch.ones(4), machine, compiled).objective
+    images, targets = torch.randn(4, 3, 32, 32).to(machine.device), torch.eye(4, device=machine.device)
+    with machine.autocast():
+        loss = objective(images, targets, targets.sum(0))
+    loss.backward()
+    return torch.cat([weight.grad.flatten() for weight in network.parameters()])
+
+
+def close(ours: torch.Tensor, reference: torch.Tensor, tolerance: float, what: str) -> str:
+    distance = float((ours - reference).norm() / reference.norm())
+    if not distance < tolerance:
+        raise SystemExit(f"{what} differ by {distance:.2%}")
+    return f"{what} agree to {distance:.2%}"
+
+
+def learnt(folder: Path, out: str) -> torch.Tensor:
+    (path,) = (folder / out).rglob("weights.safetensors")
+    start = create_network(Model(**TOY), 6, torch.device("cpu")).state_dict()
+    return torch.cat([(weight - start[key]).flatten() for key, weight in load_file(path).items()])
+
+
+def precision(_: Path) -> str:
+    machine = steps.this_machine()
+    return close(gradient(), gradient(precision="fp32"), 0.05, f"on {machine.describe()}, gradients and fp32's")
+
+
+def compilation(_: Path) -> str:
+    return close(gradient(compiled=True), gradient(), 0.05, "compiled and eager gradients")
+
+
+def batch_search(folder: Path) -> str:
+    run = toy_run(folder, "search", member("vit-h-392"))
+    run_stages(run, ["folds"])
+    way = try_member(run.jobs[0].task, steps.this_machine()).batchings[0]
+    return f"{run.jobs[0].model.backbone} takes {way.card_batch} photos a card" + ", recomputing" * way.checkpointing
+
+
+def resume(folder: Path) -> str:
+    class AfterSomeSteps(Stop):
+        def is_due(self) -> bool:
+            return any(folder.glob("stopped/runs/models/*/metrics.jsonl"))
+
+    run_stages(toy_run(folder, "whole"), ["train"])
+    stopped = toy_run(folder, "stopped")
+    stopped.stop = AfterSomeSteps()
+    try:
+        run_stages(stopped, ["train"])
+        raise SystemExit("the run did not stop")
+    except Stopped:
+        run_stages(toy_run(folder, "stopped"), ["train"])
+    return close(learnt(folder, "stopped"), learnt(folder, "whole"), 0.05, "resumed and undisturbed weights")
+
+
+def nccl(folder: Path) -> str:
+    cards = torch.cuda.device_count()
+    ranks = 2 ** min(3, cards.bit_length() - 1) if cards else 2  # so that they divide the batch
+    for out, count in (("one", 1), ("all", ranks)):
+        flags = [
+            f"--{flag}={value}" for flag, value in zip(("data", "recipe", "out"), toy_flags(folder, out), strict=True)
+        ]
+        launcher = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={count}"
+        flags += ["--set", "hardware.precision=fp32", "hardware.processes=1"]
+        if out == "one":
+            run_snakeclef("train", *flags)
+        else:
+            subprocess.run([sys.executable, *launcher, PIPELINE / "03_train.py", *flags], check=True)
+    what = f"weights from {ranks} ranks by {'NCCL' if cards else 'gloo'} and from one process"
+    return close(learnt(folder, "all"), learnt(folder, "one"), 0.05, what)
+
+
+def step_ratio(name: str, sides: list[str]) -> str:
+    """One side at a time, with a batch that the card holds."""
+    machine, model, rates = steps.this_machine(), member(name), {}
+    batch, rounds, compiled = steps.sizes(machine)
+    batch = max(2, min(batch, 2 ** (machine.world.card_bytes >> 32).bit_length() // 2)) if compiled else batch
+    makers = {
+        "timm": lambda: steps.stock_subjects(model, batch, machine, compiled),
+        "ours": lambda: {"": steps.ours(model, batch, machine, compiled)(0)},
+        "ours with skip_dropped": lambda: {
+            "": steps.ours(model, batch, steps.this_machine(skip_dropped=True), compiled)(0)
+        },
+    }
+    for side in sides:
+        rates[side] = 1 / min(
+            cost.of_a_photo(model) for cost in steps.costs(makers[side](), batch, rounds, machine).values()
+        )
+        steps.release()
+    listed = "; ".join(f"{side} {rate:.0f} photos/s ({rate / rates['timm']:.2f}x)" for side, rate in rates.items())
+    return f"{model.backbone}, {batch} at once: {listed}"
+
+
+def vit_l(_: Path) -> str:
+    return step_ratio("vit-l-384", ["timm", "ours", "ours with skip_dropped"])
+
+
+def vit_h(_: Path) -> str:
+    return step_ratio("vit-h-392", ["timm", "ours"])
+
+
+CHECKS = {check.__name__: check for check in (precision, compilation, batch_search, resume, nccl, vit_l, vit_h)}
+
+
+def run_apart(name: str, seconds: float) -> tuple[bool, str]:
+    environment = os.environ | {"PYTHONPATH": str(PIPELINE), "HF_HUB_OFFLINE": "1"}
+    process = subprocess.Popen(
+        [sys.executable, __file__, "--inside", name], env=environment, text=True, start_new_session=True,
+        stdout=subprocess.PIPE, stderr=subprocess.PIPE,
+    )  # fmt: skip
+    try:
+        output, errors = process.communicate(timeout=max(1, seconds))
+    except subprocess.TimeoutExpired:
+        return False, f"no time was left. Try it alone: python benchmarks/check_gpu.py {name}"
+    finally:
+        if process.poll() is None:
+            os.killpg(process.pid, signal.SIGKILL)
+    return (False, errors.strip()[-1000:]) if process.returncode else (True, output.splitlines()[-1])
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("checks", nargs="*", default=list(CHECKS), help=f"some of {', '.join(CHECKS)}")
+    parser.add_argument("--cpu", action="store_true", help="try the checks without a GPU, on a toy model")
+    parser.add_argument("--inside", help=argparse.SUPPRESS)
+    options, deadline, failures = parser.parse_args(), time.time() + LIMIT_SECONDS, 0
+    if options.inside:
+        with tempfile.TemporaryDirectory() as folder:
+            print(CHECKS[options.inside](Path(folder)))
+        return 0
+    if strangers := set(options.checks) - set(CHECKS):
+        parser.error(f"there is no check {min(strangers)}")
+    if not (torch.cuda.is_available() or options.cpu):
+        parser.exit(1, f"torch {torch.__version__} sees no GPU. Check the driver, and that torch is a CUDA build.\n")
+    for name in options.checks:
+        passed, text = run_apart(name, deadline - time.time())
+        failures += not passed
+        print(f"{'ok    ' if passed else 'FAILED'} {name}: {text}", flush=True)
+    return int(failures > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,165 @@
+"""tiny-fast against the yardstick, tiny-paper in stock timm parts; and its views against ten crops.
+
+The yardstick's scores are stored in yardstick.json, and its time is measured from a few steps. To renew the scores:
+python benchmarks/yardstick.py --data DIR --answers FILE
+"""
+
+import argparse
+import itertools
+import json
+import random
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+from sklearn.metrics import f1_score
+
+import steps
+import stock
+from measure import RECIPES, Row, run_script
+from snakeclef.stages.opening import open_run
+from snakeclef.stages.run import Run
+from snakeclef.stages.sequence import run_stages
+from snakeclef.vision.building import restore
+from snakeclef.vision.inference import chunks, infer
+from snakeclef.vision.loading import PhotoFeed
+from snakeclef.vision.weights import load_weights
+
+STORED = Path(__file__).with_name("yardstick.json")
+SEEDS = (0, 1, 2)
+CENTRE = 4  # among torchvision's ten crops
+TIMED_STEPS = 12
+
+
+def opened(recipe: str, data: Path, out: str, seed: int = 0) -> Run:
+    run = open_run(data, str(RECIPES / f"{recipe}.toml"), Path(out), [f"members.*.seed={seed}"])
+    run_stages(run, ["folds"], quiet=True)
+    return run
+
+
+def answered(run: Run, answers: Path) -> pd.DataFrame:
+    """The test photos that have an answer, with their labels and paths."""
+    truth = pd.read_csv(answers, dtype=str).set_index("ObservationId")["class_id"]
+    test = run.dataset.test[run.dataset.test["observation_id"].isin(truth.index)]
+    labels = run.dataset.classes.get_indexer(truth[test["observation_id"]])
+    return test.assign(label=labels, path=f"{run.data}/" + test["location"])
+
+
+def macro_f1(test: pd.DataFrame, logits: np.ndarray) -> float:
+    """In points. logits: [photos, views, classes]."""
+    return 100 * float(f1_score(test["label"], logits.mean(1).argmax(1), average="macro"))
+
+
+def stock_run(run: Run, seed: int, compiled: bool = False, workers: int = 0):
+    """The trainer, its batches, and how many they are."""
+    job, machine = run.jobs[0], steps.this_machine()
+    for seeding in (random.seed, np.random.seed, torch.manual_seed):
+        seeding(seed)
+    labels, count = job.task.labels(job.train).numpy(), len(job.train) // job.model.batch * job.model.epochs
+    trainer = stock.Trainer(job.model, np.bincount(labels), count, machine.device, machine.dtype, compiled)
+    paths = (f"{run.data}/" + job.train["location"]).tolist()
+    return trainer, stock.training_batches(job.model, paths, labels, workers), count
+
+
+def stock_seconds(run: Run) -> dict[str, float]:
+    """Of the whole run, for each way to set timm up. The first step, which compiles, is counted once."""
+    machine, seconds = steps.this_machine(), {}
+    ways = (
+        [(True, False), (False, False), (False, True)]
+        if machine.device.type == "cpu"
+        else [(True, False), (True, True)]
+    )
+    for fused, compiled in ways:
+        trainer, batches, count = stock_run(run, 0, compiled, machine.workers)
+        marks = [time.perf_counter()]
+        for batch in itertools.islice(batches, 2 + TIMED_STEPS):
+            trainer.attending(fused).step(*batch)
+            machine.synchronise()
+            marks.append(time.perf_counter())
+        name = f"{'fused' if fused else 'plain'} attention{', compiled' * compiled}"
+        seconds[name] = marks[2] - marks[0] + (marks[-1] - marks[2]) / TIMED_STEPS * (count - 2)
+    return seconds
+
+
+def predictions(run: Run, test: pd.DataFrame) -> tuple[dict[str, float], dict[str, float]]:
+    """One trained model, asked with ten crops by stock timm and with its own views by us: scores and seconds."""
+    job, machine, classes = run.jobs[0], steps.this_machine(), run.dataset.classes
+    weights = load_weights(job.weights.files[0], classes.tolist())
+    trainer = stock.Trainer(steps.untrained(job.model), [1] * len(classes), 2, machine.device, machine.dtype)
+    trainer.network.load_state_dict({key.removeprefix("backbone."): value for key, value in weights.items()})
+    network, items = (
+        restore(job.model, weights, len(classes), machine.device),
+        PhotoFeed(job.task).views(test, job.model.view_names),
+    )
+
+    def timed(work):
+        began = time.perf_counter()
+        return work(), time.perf_counter() - began
+
+    def ten_crops(fused, photos=None):
+        return trainer.attending(fused).ten_crop_logits(job.model, test["path"].tolist()[:photos])
+
+    fused = min((True, False), key=lambda fused: timed(lambda: ten_crops(fused, 16))[1])
+    theirs, their_seconds = timed(lambda: ten_crops(fused))
+    ours, our_seconds = timed(
+        lambda: np.concatenate([part for _, part in infer(network, items, chunks(len(test)), machine, "")])
+    )
+    logits = {"centre": theirs[:, [CENTRE]], "ten crops": theirs, "ours": ours}
+    return {name: macro_f1(test, values) for name, values in logits.items()}, {
+        "ten crops": their_seconds,
+        "ours": our_seconds,
+    }
+
+
+def rows(data: Path, answers: Path) -> list[Row]:
+    training, results = [], []
+    with tempfile.TemporaryDirectory() as out:
+        baseline = stock_seconds(opened("tiny-paper", data, out))
+    for seed in SEEDS:
+        with tempfile.TemporaryDirectory() as out:  # so that no seed finds another's cache
+            run = opened("tiny-fast", data, out, seed)
+            training.append(run_script("03_train.py", *run.flags).seconds)
+            results.append(predictions(run, answered(run, answers)))
+    scores, seconds = (pd.DataFrame(part) for part in zip(*results, strict=True))
+    stored = json.loads(STORED.read_bytes())["macro_f1"]
+    by_seed = {"yardstick": stored, **scores.to_dict("list")}
+    return [
+        Row(
+            "training",
+            min(baseline.values()) / np.mean(training),
+            "x",
+            3,
+            details={"timm's seconds": baseline, "ours": training},
+        ),
+        Row(
+            "its macro F1 over the yardstick's, centre crop",
+            scores["centre"].mean() - np.mean(stored),
+            "points",
+            -0.5,
+            details=by_seed,
+        ),
+        Row("prediction", seconds["ten crops"].sum() / seconds["ours"].sum(), "x", 5, details=seconds.to_dict("list")),
+        Row("its macro F1 over ten crops'", (scores["ours"] - scores["ten crops"]).mean(), "points", -0.5),
+    ]
+
+
+def train_yardstick(data: Path, answers: Path, seed: int) -> float:
+    with tempfile.TemporaryDirectory() as out:
+        run = opened("tiny-paper", data, out)
+        trainer, batches, _ = stock_run(run, seed)
+        for batch in batches:
+            trainer.attending(fused=trainer.device.type != "cpu").step(*batch)
+        test = answered(run, answers)
+        return macro_f1(test, trainer.ten_crop_logits(run.jobs[0].model, test["path"].tolist(), [CENTRE]))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, required=True)
+    parser.add_argument("--answers", type=Path, required=True)
+    options = parser.parse_args()
+    scores = [round(train_yardstick(options.data, options.answers, seed), 2) for seed in SEEDS]
+    STORED.write_text(json.dumps({"seeds": SEEDS, "macro_f1": scores}) + "\n")
