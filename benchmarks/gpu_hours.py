@@ -51,12 +51,10 @@ def main() -> None:
     print("| recipe | cards | hours | GPU hours | loader cores a card |\n|---|---|---|---|---|")
     for (name, models), milliseconds in zip(recipes.items(), options.loader, strict=True):
         for cards in (1, 8, 64):
-            hours, hunger = estimate(
-                models, cards, speed, 1e9 * (options.inside if cards <= NODE_CARDS else options.between)
-            )
-            print(
-                f"| `{name}` | {cards} | {hours:.1f} | {hours * cards:.0f} | {math.ceil(hunger * milliseconds / 1000)} |"
-            )
+            bandwidth = 1e9 * (options.inside if cards <= NODE_CARDS else options.between)
+            hours, hunger = estimate(models, cards, speed, bandwidth)
+            cores = math.ceil(hunger * milliseconds / 1000)
+            print(f"| `{name}` | {cards} | {hours:.1f} | {hours * cards:.0f} | {cores} |")
 
 
 if __name__ == "__main__":

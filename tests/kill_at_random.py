@@ -20,7 +20,8 @@ import torch._dynamo  # noqa: F401
 import snakeclef.stages.predicting
 import snakeclef.stages.sequence
 import snakeclef.stages.training
-from snakeclef.cli import STAGES, main
+from snakeclef.cli import main
+from snakeclef.commands import STAGES
 
 COMPARED = "weights.safetensors", "logits.parquet", "test.parquet", "*seed0.csv", "submissions/*.csv"
 

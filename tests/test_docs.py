@@ -1,11 +1,17 @@
 import re
 import runpy
+import shlex
+import shutil
 
 import pytest
 
-from helpers import ROOT
+from helpers import ROOT, TINY_RECIPE
+from snakeclef.cli import main
 from snakeclef.recipe import load_recipe
+from snakeclef.stages import opening
+from snakeclef.tables.snakeclef import TEST_2024
 
+BLOCKS = re.compile(r"```(bash|python)\n(.*?)```", re.DOTALL)
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
@@ -20,3 +26,30 @@ def test_links_lead_somewhere_and_recipes_load(page, tmp_path):
     for recipe in re.findall(r"```toml\n(.*?)```", page.read_text(), re.DOTALL):
         (tmp_path / "mine.toml").write_text(recipe)
         assert load_recipe(tmp_path / "mine.toml").members
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if BLOCKS.search(page.read_text())], ids=lambda page: page.name
+)
+def test_the_commands_that_a_page_shows(page, project, monkeypatch):
+    """In a folder that has the files they name. Every built-in recipe stands for a toy."""
+    monkeypatch.chdir(project.folder)
+    (toy := project.folder / "laptop.toml").write_text(TINY_RECIPE.replace("members.tiny", "members.small"))
+    monkeypatch.setattr(opening, "recipe_path", lambda _: toy)
+    for folder in ("new-photos", "test-photos"):
+        shutil.copytree(project.photo("test", 0).parent, folder)
+    shutil.copytree(project.photo("train", 0).parents[1], "my-photos")
+    for row, name in enumerate(["head.jpg", "body.jpg"]):
+        shutil.copy(project.photo("test", row), name)
+    project.table("test")[["observation_id", "file_path"]].to_csv(
+        TEST_2024, header=["observation_id", "filename"], index=False
+    )
+
+    for language, block in BLOCKS.findall(page.read_text()):
+        if language == "python":
+            exec(block, {})
+        for line in block.splitlines() if language == "bash" else ():
+            words = shlex.split(line.replace("bash run_all.sh", "snakeclef run"), comments=True)
+            if words != ["bash", "run_tests.sh"]:
+                assert words[0] == "snakeclef"
+                assert main(words[1:]) == 0, line

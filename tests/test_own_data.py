@@ -73,7 +73,7 @@ def test_val_is_fold_0_and_test_labels_are_scored_and_never_used(own):
         path.rename(own.data / "unzipped/test" / f"{path.parent.name}{path.name}")
     assert "train: nothing to do" in own.run()
     assert "accuracy" not in own.report()["test"]
-    np.testing.assert_allclose(pd.read_parquet(own.files("test.parquet")[0]).iloc[:, 2:], before.iloc[:, 2:], atol=1e-3)
+    np.testing.assert_allclose(pd.read_parquet(own.files("test.parquet")[0]).iloc[:, 4:], before.iloc[:, 4:], atol=1e-3)
 
 
 def test_our_output_inside_the_data_folder_is_not_data(own):

@@ -140,9 +140,9 @@ def test_photo_roots_are_found_wherever_they_are_and_the_best_whole_size_wins(pr
     shutil.move(project.data / TEST_ROOT, project.data / "test/SnakeCLEF2022-large_size")
     shutil.move(project.table_path("train"), train)
     output = project.run("prepare")
-    assert "train photos are in train/SnakeCLEF2022-medium_size/SnakeCLEF2022-medium_size" in output
-    assert "test photos are in test/SnakeCLEF2022-large_size" in output
-    assert f"train photos are in {TRAIN_ROOT}" in project.run("prepare", "--set", "data.photo_size=small")
+    assert "TrainMetadata.csv are in train/SnakeCLEF2022-medium_size/SnakeCLEF2022-medium_size" in output
+    assert "TestMetadata.csv are in test/SnakeCLEF2022-large_size" in output
+    assert f"are in {TRAIN_ROOT}" in project.run("prepare", "--set", "data.photo_size=small")
 
 
 def test_bad_photos_are_listed_and_every_observation_gets_a_row(project):

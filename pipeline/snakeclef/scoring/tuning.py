@@ -21,7 +21,8 @@ CANDIDATES = 40
 SPREADS = {"temperature": 0.5, "sharpness": 0.3, "correlation": 0.25, "power": 0.3, "weight": 0.5, "strength": 0.3}
 POOLING_EVIDENCE = 3  # the log-likelihood by which pooling probabilities must win
 BARS_AND_BALANCES = [(0, 0), *product((0, 0.1, 0.2, 0.3), (0.5, 1))]
-RULE_MARGIN = 0.6  # over the root of the rows: about the standard error of a difference in macro F1
+# The macro F1 that each rule is credited with, over the root of the rows, so that chance alone does not beat it.
+ARGMAX_FAVOUR, SAFE_FAVOUR = 0.8, 0.6
 
 
 def draw_sample(observations: Observations) -> Observations | None:
@@ -214,7 +215,7 @@ def _minimise(
 
 
 def _with_best_rule(rows: _Shortlists, chosen: Decisions) -> Decisions:
-    """Macro F1 is rough, so another rule must beat the safe one by more than chance."""
+    """A rule must earn its place against the plain argmax."""
     model = _Model(rows, chosen)
     # A test set has every class. Here, a rare class with no row could only ever be a wrong answer.
     probabilities = softmax(model.forward(model.vector)[0]) * np.isin(rows.classes, rows.truth)
@@ -222,7 +223,7 @@ def _with_best_rule(rows: _Shortlists, chosen: Decisions) -> Decisions:
 
     def merit(rule: tuple[float, float]) -> float:
         guess = rows.classes[np.arange(len(rows.truth)), best_for_macro_f1(probabilities, expected, *rule)]
-        favour = (rule == (chosen.bar, chosen.balance)) * RULE_MARGIN / math.sqrt(len(guess))
+        favour = {(chosen.bar, chosen.balance): SAFE_FAVOUR, (0, 0): ARGMAX_FAVOUR}.get(rule, 0) / math.sqrt(len(guess))
         return Tally.of(rows.truth, guess).macro_f1() + favour
 
     bar, balance = max(BARS_AND_BALANCES, key=merit)
