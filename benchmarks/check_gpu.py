@@ -30,7 +30,7 @@ from snakeclef.vision.learner import Learner
 from snakeclef.vision.trial import try_member
 
 LIMIT_SECONDS = 580
-TOY = {"backbone": "test_vit", "pretrained": False, "size": 32, "batch": 16, "epochs": 2, "optimiser": "muon"}
+TOY = {"backbone": "test_vit", "pretrained": False, "size": 32, "batch": 16, "epochs": 2, "averaging": 0.2}
 
 
 def member(name: str) -> Model:

@@ -16,10 +16,10 @@ def trained_blocks(model: Model) -> int:
     return sum(model.layer_decay ** (blocks - block) >= model.freeze_below for block in range(blocks))
 
 
-def operations(model: Model, size: int, patches: float = 1) -> float:
+def operations(model: Model, size: int) -> float:
     """Of one photo. A trained block's backward pass costs twice its forward pass."""
     blocks, width, patch = SHAPES[model.backbone.partition("_patch")[0]]
-    tokens = patches * (size // patch) ** 2 + 1
+    tokens = (size // patch) ** 2 + 1
     return (24 * tokens * width**2 + 4 * tokens**2 * width) * (blocks + 2 * trained_blocks(model))
 
 
@@ -30,10 +30,8 @@ def estimate(models: list[Model], cards: int, speed: float, bandwidth: float) ->
         width = SHAPES[model.backbone.partition("_patch")[0]][1]
         parameters, card_batch = 12 * width**2 * trained_blocks(model), max(2, round(model.batch / cards))
         ring = (cards - 1) / cards / bandwidth
-        # Muon's five iterations are shared out, and their results gathered in bf16.
-        muon = (model.optimiser == "muon") * (24 * width * parameters / cards / speed + 2 * parameters * ring)
         for epoch in range(model.epochs):
-            step = max(card_batch * operations(model, *model.phase(epoch)) / speed, 8 * parameters * ring) + muon
+            step = max(card_batch * operations(model, model.size_in(epoch)) / speed, 8 * parameters * ring)
             seconds += step * PHOTOS / (card_batch * cards)
             hunger = max(hunger, card_batch / step)
     return seconds / 3600, hunger

@@ -36,7 +36,7 @@ class Cost(NamedTuple):
 
 class Subject(NamedTuple):
     step: Callable[[], object]
-    optimisers: list
+    optimiser: torch.optim.Optimizer
 
 
 def this_machine(**settings) -> Machine:
@@ -53,7 +53,7 @@ def ours(model: Model, batch: int, machine: Machine, compiled: bool = False) -> 
     learner, seeds = Learner(network, model, torch.ones(CLASSES), machine, compiled), itertools.count()
 
     def subject(epoch: int) -> Subject:
-        size = model.phase(epoch)[0]
+        size = model.size_in(epoch)
         pixels = torch.randint(0, 255, (batch, size, size, 3), dtype=torch.uint8, device=machine.device)
         inputs = pixels, torch.arange(batch), torch.full((batch,), 1 / batch)
         first = next(steps(batch, epoch + 1, 0, Batching(1, batch, 1), 0, Position(epoch)))
@@ -61,7 +61,7 @@ def ours(model: Model, batch: int, machine: Machine, compiled: bool = False) -> 
         def step() -> None:  # The position seeds stochastic depth, so it must move.
             learner.step(first._replace(start=Position(epoch, next(seeds))), lambda: inputs, 1e-6)
 
-        return Subject(step, learner.optimisers)
+        return Subject(step, learner.optimiser)
 
     return subject
 
@@ -72,7 +72,7 @@ def stock_subjects(model: Model, batch: int, machine: Machine, compiled: bool = 
     images, labels = torch.randn(batch, 3, model.size, model.size, device=machine.device), torch.arange(batch)
 
     def subject(fused: bool) -> Subject:
-        return Subject(lambda: trainer.attending(fused).step(images.clone(), labels), [trainer.optimiser])
+        return Subject(lambda: trainer.attending(fused).step(images.clone(), labels), trainer.optimiser)
 
     return {"fused attention": subject(True)} | (
         {"plain attention": subject(False)} if machine.device.type == "cpu" else {}
@@ -92,8 +92,7 @@ def costs(subjects: dict[str, Subject], batch: int, rounds: int, machine: Machin
             marks = []
             hooks = [
                 register(lambda *_, marks=marks: marks.append(now()))
-                for optimiser in subject.optimisers
-                for register in (optimiser.register_step_pre_hook, optimiser.register_step_post_hook)
+                for register in (subject.optimiser.register_step_pre_hook, subject.optimiser.register_step_post_hook)
             ]
             began = now()
             subject.step()
@@ -136,12 +135,12 @@ def schedule_rows() -> list[Row]:
         hours["paper"][name] = min(cost.of_a_photo(model) for cost in measured) * model.epochs * PHOTOS / 3600
         release()
     for name, model in load_recipe(recipe_path("fast")).models.items():
-        phases, subject = [model.phase(epoch) for epoch in range(model.epochs)], ours(model, batch, machine, compiled)
+        phases, subject = [model.size_in(epoch) for epoch in range(model.epochs)], ours(model, batch, machine, compiled)
         for phase, epochs in Counter(phases).items():
             (cost,) = costs({name: subject(phases.index(phase))}, batch, rounds, machine).values()
             # The pass that fits the head first is forward only, and is counted as half an epoch.
             epochs += 0.5 * (phase == phases[0] and model.probe is not None)
-            hours["fast"][f"{name} at {phase[0]} px"] = cost.of_a_photo(model) * epochs * PHOTOS / 3600
+            hours["fast"][f"{name} at {phase} px"] = cost.of_a_photo(model) * epochs * PHOTOS / 3600
         del subject
         release()
     ratio = sum(hours["paper"].values()) / sum(hours["fast"].values())

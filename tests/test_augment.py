@@ -83,3 +83,9 @@ def test_a_photo_is_augmented_as_timm_does_it_on_pillow(interpolation):
         errors.append(np.abs(stock(photo).permute(1, 2, 0).int().numpy() - ours(photo, 0, index)).mean())
     assert np.mean(errors) < 0.5
     assert max(errors) < 5
+
+
+def test_the_pair_is_the_centre_and_the_mirrored_whole():
+    centre, whole = cut_views(PHOTO, model := tiny_model(size=28), model.view_names)
+    np.testing.assert_array_equal(centre, cut_views(PHOTO, model, ("centre",))[0])
+    np.testing.assert_allclose(whole[:, ::-1], PHOTO.resize((28, 28), Image.Resampling.BICUBIC), atol=2)

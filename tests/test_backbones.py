@@ -4,11 +4,11 @@ import torch
 from safetensors.torch import save_file
 from timm.layers import resample_abs_pos_embed
 
-from helpers import CPU, machine, tiny_model
+from helpers import CPU, tiny_model
 from snakeclef.errors import InputError
 from snakeclef.vision.building import create_network
 from snakeclef.vision.network import Top, Trunk
-from snakeclef.vision.optimiser import create_optimisers, learning_rate, set_learning_rate
+from snakeclef.vision.optimiser import create_optimiser, learning_rate, set_learning_rate
 
 
 @pytest.fixture
@@ -63,7 +63,7 @@ def test_a_checkpoint_runs_no_code(tmp_path):
 def test_each_layers_actual_rate_and_decay_are_maes():
     model = tiny_model(pool="mean", layer_decay=0.75, drop_path=0.2)
     network = create_network(model, 7, CPU)
-    (optimiser,) = create_optimisers(network, model, machine())
+    optimiser = create_optimiser(network, model)
     set_learning_rate(optimiser, 0.01)
     groups = {parameter: group for group in optimiser.param_groups for parameter in group["params"]}
     for name, parameter in network.backbone.named_parameters():

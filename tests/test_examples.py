@@ -62,5 +62,5 @@ def test_the_gpu_check_passes_on_a_cpu_when_asked_and_else_says_that_there_is_no
         return subprocess.run(command, env=environment, capture_output=True, text=True)
 
     assert "sees no GPU" in check().stderr
-    done = check("--cpu", "resume", "nccl", "vit_l")  # with Muon, whose work the ranks share
+    done = check("--cpu", "resume", "nccl", "vit_l")
     assert (done.returncode, done.stdout.count("ok ")) == (0, 3), done.stdout

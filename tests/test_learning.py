@@ -86,7 +86,7 @@ def take_step(learner, weight=1.0):
     return learner.step(next(steps(8, 1, 0, Batching(1, 8, 2), 0, Position())), lambda: batch, 1e-3)
 
 
-@pytest.mark.parametrize("optimiser", ["adamw", "muon", "sgd"])
+@pytest.mark.parametrize("optimiser", ["adamw", "sgd"])
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 def test_one_bad_step_changes_nothing_and_the_next_one_learns(precision, optimiser):
     model = tiny_model(backbone="test_resnet", clip_gradient=1, optimiser=optimiser)
@@ -119,7 +119,7 @@ def test_a_step_never_reads_from_the_device(head):
             called[function.overloadpacket.__name__] += 1
             return function(*args, **(kwargs or {}))
 
-    model = tiny_model(head=head, optimiser="muon", drop_path=0.2, clip_gradient=1, **PAPER_AUGMENTATION)
+    model = tiny_model(head=head, drop_path=0.2, clip_gradient=1, **PAPER_AUGMENTATION)
     learner = Learner(create_network(model, 4, CPU), model, torch.zeros(4), machine())
     with Watch():
         take_step(learner)

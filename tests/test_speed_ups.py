@@ -7,10 +7,9 @@ import pytest
 import timm
 import torch
 from safetensors.torch import load_file
-from timm.optim import Muon as TimmMuon
 
 from helpers import CPU, machine, member_settings, tiny_model
-from snakeclef.vision import blocks, muon
+from snakeclef.vision import blocks
 from snakeclef.vision.batching import Batching, Position, steps
 from snakeclef.vision.building import create_network
 from snakeclef.vision.learner import Learner
@@ -50,28 +49,12 @@ def test_skipping_dropped_work_gives_timms_gradients(checkpointing, monkeypatch)
     assert {1, 2} <= rows
 
 
-def test_muon_takes_timms_steps():
-    ours = [torch.randn(shape).requires_grad_() for shape in [(8, 24), (8, 24), (24, 8), (6, 4, 3, 3)]]
-    theirs, start = copy.deepcopy(ours), copy.deepcopy(ours)
-    optimiser = muon.Muon([{"params": ours, "lr": 0.1, "weight_decay": 0.05}], machine())
-    optimiser.found_inf, optimiser.grad_scale = torch.tensor(0.0), torch.tensor(64.0)
-    stock = TimmMuon(theirs, 0.1, 0.05, muon.MOMENTUM, nesterov=True, ns_coefficients="original")
-    for _ in range(3):
-        for one, other in zip(ours, theirs, strict=True):
-            other.grad = torch.randn_like(other)
-            one.grad = 64 * other.grad
-        optimiser.step()
-        stock.step()
-    for one, other, first in zip(ours, theirs, start, strict=True):
-        assert (one - other).norm() < 0.05 * (other - first).norm()  # timm's works in bf16
-
-
 def train(model, photos=8):
     """The learner, and the head's weights after each step."""
     learner, heads = Learner(create_network(model, 4, CPU), model, torch.ones(4), machine()), []
     schedule = list(steps(photos, model.epochs, 0, Batching(1, 4, 1), 0, Position()))
     for number, step in enumerate(schedule, 1):
-        size = model.phase(step.start.epoch)[0]
+        size = model.size
         batch = torch.randint(0, 255, (4, size, size, 3), dtype=torch.uint8), torch.arange(4), torch.ones(4)
         learner.step(step, lambda batch=batch: batch, 1e-2)
         heads.append(learner.network.backbone.head.weight.detach().clone())
@@ -86,14 +69,14 @@ def test_training_ends_with_the_moving_average():
 
 
 def test_only_the_layers_that_decay_barely_moves_are_frozen():
-    model = tiny_model(layer_decay=0.5, freeze_below=0.2, optimiser="muon")
+    model = tiny_model(layer_decay=0.5, freeze_below=0.2)
     before, after = create_network(model, 4, CPU).state_dict(), train(model)[0].network.state_dict()
     moved = {".".join(name.split(".")[1:3]) for name in before if not torch.equal(before[name], after[name])}
     assert {name for name in moved if "blocks" in name} == {"blocks.4", "blocks.5"}  # at 1/4 and 1/2 of the rate
     assert "pos_embed" not in moved
 
 
-def test_phases_change_the_size_and_the_patches_by_epoch(project, monkeypatch):
+def test_phases_change_the_size_by_epoch(project, monkeypatch):
     seen, forward = [], timm.models.vision_transformer.Block.forward
 
     def watched(block, tokens, *others, **options):
@@ -101,17 +84,16 @@ def test_phases_change_the_size_and_the_patches_by_epoch(project, monkeypatch):
         return forward(block, tokens, *others, **options)
 
     monkeypatch.setattr(timm.models.vision_transformer.Block, "forward", watched)
-    phases = "members.tiny.phases=[{share=0.3, size=32}, {share=0.3, patches=0.5}]"
+    phases = "members.tiny.phases=[{share=0.3, size=32}, {share=0.3, size=48}]"
     project.run("train", *member_settings(size=64, epochs=3), phases)
-    assert list(dict.fromkeys(seen[seen.index(4) :])) == [4, 8, 16]
+    assert list(dict.fromkeys(seen[seen.index(4) :])) == [4, 9, 16]
 
 
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
         (["members.tiny.phases=[{share=1, size=20}]"], "does not run at size 20"),
-        (["members.tiny.phases=[{share=0.7}, {share=0.7}]"], "add up to more than 1"),
-        (["members.tiny.phases=[{share=1, patches=0.5}]", "members.tiny.backbone=test_resnet"], "patch_drop_rate"),
+        (["members.tiny.phases=[{share=0.7, size=16}, {share=0.7, size=32}]"], "add up to more than 1"),
         (["members.tiny.start_from=tiny"], "a member above it"),
     ],
 )
@@ -128,6 +110,14 @@ def test_a_member_starts_from_another_of_the_same_fold(project):
     torch.testing.assert_close(larger["backbone.head.weight"], tiny["backbone.head.weight"])
     assert "needs the same folds" in project.refusal("train", "--set", "members.tiny.folds=[]")
     assert "Trained larger" in project.run("train", *member_settings(epochs=1))
+
+
+def test_fine_tuning_starts_from_the_head_that_a_frozen_member_ends_with(project):
+    torch.save(create_network(tiny_model(), 6, CPU).backbone.state_dict(), project.folder / "start.pth")
+    shared = {"weights": str(project.folder / "start.pth"), "crop_fraction": 1, "epochs": 1, "min_lr": 0}
+    project.run("train", *member_settings(frozen=True, **shared), out="frozen")
+    project.run("train", *member_settings(base_lr=1e-9, **shared))
+    torch.testing.assert_close(project.weights()["backbone.head.weight"], project.weights("frozen")["weight"])
 
 
 def test_seesaw_by_hand():

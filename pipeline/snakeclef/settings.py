@@ -18,11 +18,14 @@ from pydantic import (
 View = Literal[
     "centre", "top-left", "top-right", "bottom-left", "bottom-right",
     "centre-flip", "top-left-flip", "top-right-flip", "bottom-left-flip", "bottom-right-flip",
+    "whole", "whole-flip",
 ]  # fmt: skip
+ViewSet = Literal["centre", "flip", "pair", "five-crop", "ten-crop"]
 FIVE_CROPS: tuple[View, ...] = ("centre", "top-left", "top-right", "bottom-left", "bottom-right")
 VIEW_SETS: dict[str, tuple[str, ...]] = {
     "centre": ("centre",),
     "flip": ("centre", "centre-flip"),
+    "pair": ("centre", "whole-flip"),
     "five-crop": FIVE_CROPS,
     "ten-crop": (*FIVE_CROPS, *(f"{view}-flip" for view in FIVE_CROPS)),
 }
@@ -107,10 +110,8 @@ class Phase(Settings):
 
     share: float = Field(gt=0, le=1)
     """Its share of the epochs, to the nearest whole epoch."""
-    size: int | None = Field(default=None, ge=16)
-    """The input's side. Unset: the member's."""
-    patches: float = Field(default=1, gt=0, le=1)
-    """The share of its patches that a ViT sees, drawn at random."""
+    size: int = Field(ge=16)
+    """The input's side."""
 
 
 class Model(Settings):
@@ -151,11 +152,11 @@ class Model(Settings):
     epochs: int = Field(default=10, ge=1)
     """Passes over the training photos."""
     phases: tuple[Phase, ...] = ()
-    """Such as `[{share = 0.7, size = 256}]`. The epochs that remain have the full size and all patches."""
+    """Such as `[{share = 0.7, size = 256}]`. The epochs that remain have the full size."""
     batch: int = Field(default=64, ge=2)
     """The total batch, over all cards and accumulated steps."""
-    optimiser: Literal["adamw", "muon", "sgd"] = "adamw"
-    """`muon` moves the backbone's matrices, and leaves the rest to AdamW. `sgd` has Nesterov momentum of 0.9."""
+    optimiser: Literal["adamw", "sgd"] = "adamw"
+    """`sgd` has Nesterov momentum of 0.9."""
     base_lr: float = Field(default=4e-3, gt=0)
     """The peak learning rate is `base_lr * batch / 256`."""
     min_lr: float = Field(default=1e-6, ge=0)
@@ -205,10 +206,8 @@ class Model(Settings):
     shrink: StrictBool | Annotated[int, Field(ge=32)] = True
     """Shrink large training photos once, if the disk has room: to this short side, or to what the least crop needs."""
 
-    views: Literal["centre", "flip", "five-crop", "ten-crop"] | Annotated[tuple[View, ...], Field(min_length=1)] = (
-        "flip"
-    )
-    """The views whose logits are averaged: a set's name, or a list such as `["centre", "top-left-flip"]`."""
+    views: ViewSet | Annotated[tuple[View, ...], Field(min_length=1)] = "pair"
+    """The views whose logits are averaged: `centre`, `flip`, `pair`, `five-crop`, `ten-crop`, or a list of views."""
     crop_fraction: float = Field(default=0.875, ge=0.25, le=1)
     """For the views, the short side is resized to `size / crop_fraction`."""
     weight: float = Field(default=1.0, gt=0)
@@ -234,7 +233,7 @@ class Model(Settings):
             raise ValueError("phases need a member that is not frozen, and has a linear head")
         if sum(phase.share for phase in self.phases) > 1 + 1e-9:
             raise ValueError("the phases' shares add up to more than 1")
-        if any((phase.size or 0) > self.size for phase in self.phases):
+        if any(phase.size > self.size for phase in self.phases):
             raise ValueError(f"a phase cannot be larger than the member's size, {self.size}")
         if self.start_from and (self.frozen or self.weights):
             raise ValueError("start_from needs a member that is not frozen, and has no weights file")
@@ -253,7 +252,7 @@ class Model(Settings):
         if self.frozen or self.head == "pim" or not (self.head_first and has_features):
             return None
         loss = "elal" if self.loss == "seesaw" else self.loss
-        return self.model_copy(update={"size": self.phase(0)[0], "crop_fraction": 1.0, "loss": loss})
+        return self.model_copy(update={"size": self.size_in(0), "crop_fraction": 1.0, "loss": loss})
 
     @property
     def head_names(self) -> tuple[str, ...]:
@@ -269,13 +268,12 @@ class Model(Settings):
     def view_names(self) -> tuple[str, ...]:
         return VIEW_SETS[self.views] if isinstance(self.views, str) else tuple(dict.fromkeys(self.views))
 
-    def phase(self, epoch: int) -> tuple[int, float]:
-        """The size and the share of the patches in this epoch."""
+    def size_in(self, epoch: int) -> int:
         end = 0.0
         for phase in self.phases:
             if epoch + 0.5 <= (end := end + phase.share * self.epochs):
-                return phase.size or self.size, phase.patches
-        return self.size, 1
+                return phase.size
+        return self.size
 
     def training_settings(self) -> dict[str, Any]:
         """What the weights depend on. Defaults are left out, so that a new setting does not disown old weights."""

@@ -55,7 +55,7 @@ class Exported:
 
     @cached_property
     def classes(self) -> pd.Index:
-        return pd.Index(self.species["class_id"].tolist())
+        return pd.Index([str(species["class_id"]) for species in self.description["classes"]])
 
     @cached_property
     def venomous(self) -> np.ndarray | None:

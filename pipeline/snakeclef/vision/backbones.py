@@ -29,8 +29,6 @@ def create_backbone(model: Model, classes: int, load: bool) -> Any:
         options["global_pool"] = "avg"
     if model.drop_path:
         options["drop_path_rate"] = model.drop_path
-    if (fewest := min((phase.patches for phase in model.phases), default=1)) < 1:
-        options["patch_drop_rate"] = 1 - fewest
     if model.weights:
         # As an overlay, the file takes the hub's route through timm, which resizes the position embedding.
         options["pretrained_cfg_overlay"] = {"file": str(model.weights), "custom_load": model.weights.suffix == ".npz"}
@@ -86,7 +84,7 @@ def classifier_layers(backbone: Any) -> list[nn.Module]:
 
 def _create(model: Model, options: dict[str, Any]) -> Any:
     sizes: dict[str, Any] = {"img_size": model.size}
-    if any(phase.size for phase in model.phases):
+    if model.phases:
         sizes["dynamic_img_size"] = True
     try:
         backbone: Any = timm.create_model(model.backbone, **sizes, **options)

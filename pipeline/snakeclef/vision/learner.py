@@ -15,7 +15,7 @@ from snakeclef.vision.blocks import skip_dropped_work
 from snakeclef.vision.losses import Loss, create_loss, soft_targets
 from snakeclef.vision.machine import Machine
 from snakeclef.vision.network import Network
-from snakeclef.vision.optimiser import create_optimisers, set_learning_rate
+from snakeclef.vision.optimiser import create_optimiser, set_learning_rate
 
 
 class Objective(nn.Module):
@@ -34,13 +34,12 @@ class Learner:
         self, network: Network, model: Model, class_sizes: Tensor, machine: Machine, compiled: bool = False
     ) -> None:
         self.network, self.model, self.machine, self.classes = network.train(), model, machine, len(class_sizes)
-        self.optimisers = create_optimisers(network, model, machine)
+        self.optimiser = create_optimiser(network, model)
         # The scaler serves every precision: with a fused optimiser it skips a bad step on the device itself.
         self.fixed_scale = None if machine.precision == "fp16" else 1.0
         self.scaler = torch.amp.GradScaler(machine.device.type, init_scale=self.fixed_scale or 2.0**12)
         self.statistics = [buffer for name, buffer in network.named_buffers() if ".running_" in name]
 
-        self.patch_drop: Any = getattr(network.backbone, "patch_drop", None)
         self.averaged = [*(weight for weight in network.parameters() if weight.requires_grad), *self.statistics]
         self.average = [tensor.detach().clone() for tensor in self.averaged if model.averaging]
 
@@ -59,8 +58,6 @@ class Learner:
         device, model = self.machine.device, self.model
         statistics = torch.cat(self.statistics) if self.statistics else None
         total = torch.zeros((), device=device)
-        if model.phases and hasattr(self.patch_drop, "prob"):
-            self.patch_drop.prob = 1 - model.phase(step.start.epoch)[1]
         for card in range(len(step.tickets)):
             pixels, labels, weights = (tensor.to(device, non_blocking=True) for tensor in next_batch())
             # Seeded by position, so a resumed run draws what an undisturbed one does.
@@ -74,12 +71,10 @@ class Learner:
             total += loss.detach()
 
         if model.clip_gradient:
-            for optimiser in self.optimisers:
-                self.scaler.unscale_(optimiser)
+            self.scaler.unscale_(self.optimiser)
             nn.utils.clip_grad_norm_(self.network.parameters(), model.clip_gradient)
-        for optimiser in self.optimisers:
-            set_learning_rate(optimiser, rate)
-            self.scaler.step(optimiser)
+        set_learning_rate(self.optimiser, rate)
+        self.scaler.step(self.optimiser)
         self.scaler.update(self.fixed_scale)
         # Under DDP the gradients are views of its buckets; new ones would double their memory.
         self.network.zero_grad(set_to_none=self.machine.world.size == 1)
@@ -99,16 +94,15 @@ class Learner:
     def state(self) -> dict[str, Any]:
         return {
             "network": self.network.state_dict(),
-            "optimisers": [optimiser.state_dict() for optimiser in self.optimisers],
+            "optimiser": self.optimiser.state_dict(),
             "scaler": self.scaler.state_dict(),
             "average": self.average,
         }
 
     def restore(self, state: dict[str, Any]) -> None:
         self.network.load_state_dict(state["network"])
-        for optimiser, saved in zip(self.optimisers, state["optimisers"], strict=True):
-            optimiser.load_state_dict(saved)
-        for average, saved in zip(self.average, state["average"], strict=True):
+        self.optimiser.load_state_dict(state["optimiser"])
+        for average, saved in zip(self.average, state.get("average", []), strict=True):
             average.copy_(saved)
         if self.fixed_scale is None and state["scaler"]["scale"] > 1:  # saved under fp16 too
             self.scaler.load_state_dict(state["scaler"])

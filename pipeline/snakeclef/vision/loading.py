@@ -52,7 +52,7 @@ class PhotoFeed:
 
         task = self.task
         photos, model = Photos.of(task.data, task.train, self.pack), task.model
-        sizes = [model.phase(epoch)[0] for epoch in range(model.epochs)]
+        sizes = [model.size_in(epoch) for epoch in range(model.epochs)]
         augment = {size: PhotoAugmentation(model.model_copy(update={"size": size}), fill) for size in set(sizes)}
         labels = task.labels(task.train).numpy()
         return TrainingItems(lambda epoch, index: augment[sizes[epoch]](photos.open(index), epoch, index), labels)

@@ -26,7 +26,7 @@ class Task:
 
     @property
     def probe(self) -> "Task | None":
-        return self.model.probe and replace(self, model=self.model.probe)
+        return replace(self, model=self.model.probe) if self.model.probe else None
 
     def labels(self, photos: pd.DataFrame) -> Tensor:
         return torch.tensor(self.classes.get_indexer(pd.Index(photos["class_id"])))

@@ -52,8 +52,8 @@ def try_member(task: Task, machine: Machine) -> Trial:
         with torch.no_grad(), machine.autocast():
             return forward_in_parts(whole, sample[:size, :size].expand(photos, -1, -1, -1))
 
-    phases = [model.phase(epoch) for epoch in range(model.epochs)]
-    for size in sorted({model.size, *(size for size, _ in phases)}):
+    sizes = [model.size_in(epoch) for epoch in range(model.epochs)]
+    for size in sorted({model.size, *sizes}):
         try:
             output = predict(1, size)[0]
         except torch.OutOfMemoryError:
@@ -69,7 +69,7 @@ def try_member(task: Task, machine: Machine) -> Trial:
     network = trained_part(network, model).train()
     freeze_slow_layers(network, model)
     ways, step = _fitting_batchings(network, output[:-1] if model.frozen else sample, most, task, machine)
-    step *= statistics.mean((size / model.size) ** 2 * patches for size, patches in phases)
+    step *= statistics.mean((size / model.size) ** 2 for size in sizes)
     # Workers load while the model steps.
     training = max(step, loader / machine.workers) if machine.workers else step + loader
     return Trial(inference, cached_bytes, world.max(training)[0] / world.size, _parameters(network), tuple(ways))

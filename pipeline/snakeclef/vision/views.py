@@ -1,4 +1,4 @@
-"""Ten-crop and its subsets."""
+"""The views: ten-crop's, and the whole photo squeezed into a square."""
 
 from collections.abc import Sequence
 
@@ -32,11 +32,16 @@ def resize(photo: Image.Image, model: Model) -> np.ndarray:
 
 def cut_views(photo: Image.Image, model: Model, views: Sequence[str]) -> np.ndarray:
     """uint8 [views, size, size, 3]."""
-    pixels = resize(photo, model)
+    places = [view.removesuffix("-flip") for view in views]
+    pixels = resize(photo, model) if set(places) != {"whole"} else np.empty(0)
     crops = []
-    for view in views:
-        down, across = PLACES[view.removesuffix("-flip")]
-        top, left = round(down * (pixels.shape[0] - model.size)), round(across * (pixels.shape[1] - model.size))
-        crop = pixels[top : top + model.size, left : left + model.size]
+    for view, place in zip(views, places, strict=True):
+        if place == "whole":
+            crop = resample(photo, model.size, model.size)
+        else:
+            top, left = (
+                round(share * (room - model.size)) for share, room in zip(PLACES[place], pixels.shape, strict=False)
+            )
+            crop = pixels[top : top + model.size, left : left + model.size]
         crops.append(crop[:, ::-1] if view.endswith("-flip") else crop)
     return np.stack(crops)
