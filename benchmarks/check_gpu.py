@@ -112,6 +112,11 @@ def resume(folder: Path) -> str:
 
 def nccl(folder: Path) -> str:
     cards = torch.cuda.device_count()
+    if cards == 1:
+        torch.distributed.init_process_group("nccl", store=torch.distributed.HashStore(), rank=0, world_size=1)
+        torch.distributed.all_reduce(torch.ones(1, device="cuda"))
+        torch.distributed.destroy_process_group()
+        return "NCCL starts. With one card, NO EXCHANGE between cards was checked"
     ranks = 2 ** min(3, cards.bit_length() - 1) if cards else 2  # so that they divide the batch
     for out, count in (("one", 1), ("all", ranks)):
         flags = [
@@ -145,7 +150,7 @@ def step_ratio(name: str, sides: list[str]) -> str:
         )
         steps.release()
     listed = "; ".join(f"{side} {rate:.0f} photos/s ({rate / rates['timm']:.2f}x)" for side, rate in rates.items())
-    return f"{model.backbone}, {batch} at once: {listed}"
+    return f"{model.backbone}, {batch} at once: {listed}. The aim on an H100 is 1.25x, and 500/s for ViT-L"
 
 
 def vit_l(_: Path) -> str:

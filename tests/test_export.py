@@ -1,6 +1,7 @@
 """An exported model: on its own, in timm, from Python, and against the clock."""
 
 import json
+import re
 import shutil
 import socket
 
@@ -14,7 +15,9 @@ from PIL import Image
 import snakeclef
 from helpers import CPU, as_2023, member_settings, read_text_table, tiny_model
 from snakeclef.cli import main
+from snakeclef.errors import InputError
 from snakeclef.stages import identify, looking
+from snakeclef.tables.names import genera
 from snakeclef.tables.snakeclef import TEST_2023
 from snakeclef.vision.building import create_network
 
@@ -117,16 +120,30 @@ def test_one_observation(project):
     fitted = json.loads((model / "model.json").read_text())["calibrations"][1]["decisions"]
     assert fitted == {key: value for key, value in project.report()["decisions"].items() if key != "tuned_on"}
 
-    text = ask(project, photos[0])
+    unsure = [
+        photo for photo in project.data.glob("pubtest/*") if not snakeclef.load(model).identify(photo).attrs["sure"]
+    ]
+    text = ask(project, unsure[0])
     assert "Not sure of the species. The likeliest genus is Fictus" in text
     assert "medically important" in text
-    assert not {"harmless", "safe", "non-venomous"} & set((text + (model / "README.md").read_text()).lower().split())
+    assert not re.search(r"harmless|\bsafe|non-?venomous", (text + (model / "README.md").read_text()).lower())
+    # A place never makes a medically important species seem less likely than the photos alone do.
+    chances = [
+        snakeclef.load(model).identify(photos, code=code).attrs["medically_important"]
+        for code in (None, "BR", "IN", "US")
+    ]
+    assert min(chances) == chances[0]
+    assert snakeclef.load(model).identify(photos, code="JP").attrs["fields"] == []
 
 
 def test_bad_requests_are_refused_and_nothing_is_lost(project):
     assert "Run train and predict first" in project.refusal("export", str(project.folder / "model"))
     model, photo, table = exported(project), project.photo("test", 0), project.table_path("test")
     assert "overwrites nothing" in project.refusal("export", str(model))
+    assert "the same flags" in project.refusal("export", str(model) + "2", "--set", "priors.kind=masks")
+    assert "not a CSV" in ask(project, photo.parent, "--out", photo, expect=2)
+    with pytest.raises(InputError, match="Save the DataFrame"):
+        snakeclef.load(model).identify(project.table("test"))
     assert "no country's" in ask(project, photo, "--code", "Atlantis", expect=2)
     assert "no field 'habitat'" in ask(project, photo, "--field", "habitat=forest", expect=2)
     assert "missing" in ask(project, photo, "lost.jpg", expect=2)
@@ -150,7 +167,7 @@ def test_a_time_limit_gives_a_whole_submission_and_the_doubtful_get_the_views(pr
         return forward(network, images)
 
     def watched(self, margins):
-        within_time(self, lambda sources: views.append(margins(sources)) or views[0])
+        within_time(self, lambda: views.append(margins()) or views[0])
         views.append(pd.Series(self.views[0]).groupby(self.query.photos["observation_id"]).min())
 
     for module in (identify, looking, snakeclef.stopping):
@@ -166,6 +183,7 @@ def test_a_time_limit_gives_a_whole_submission_and_the_doubtful_get_the_views(pr
     if views_allowed == 150:
         margins, seen = views
         assert set(seen) == {1, 10}
+        assert not answers["sure"][answers["observation_id"].map(seen) == 1].any()
         assert margins[seen == 10].max() <= margins[seen == 1].min()
     if views_allowed == 10_000:
         assert answers["class_id"].tolist() == project.submission()["class_id"].tolist()
@@ -183,3 +201,14 @@ def test_from_python_to_a_folder_of_photos(project):
     assert sorted(answers["observation_id"]) == sorted(project.table("test")["file_path"])
     assert not answers["sure"].any()
     assert "not calibrated" in ask(project, project.photo("test", 0))
+
+
+def test_masks_are_not_called_calibrated(project):
+    exported(project, "--set", "priors.kind=masks")
+    assert json.loads(ask(project, project.photo("test", 0), "--json"))["calibrated"] is False
+
+
+def test_only_latin_names_have_a_genus():
+    assert genera(pd.Series(["Natrix natrix", "Vipera_berus"]), False).tolist() == ["Natrix", "Vipera"]
+    for names in (["King cobra", "Puff adder"], ["Coral snake", "Grass snake"], ["cat", "7"]):
+        assert genera(pd.Series(names), False) is None

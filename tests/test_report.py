@@ -91,6 +91,7 @@ def test_ablate_trains_what_is_missing_and_agrees_with_the_pipeline(project):
     varied = scores["Variations, from the photos alone"]["members.tiny.beta=0"]
     assert varied == scores["Loss, from the photos alone"]["cross-entropy"]
     assert "3 least frequent: ELAL" in output
+    assert "which rows" in project.refusal("ablate", "--vary", "folds.seed=1")
     project.run("clean", "--unused")
     assert "Trained" not in project.run("ablate")
     project.run("status", "--check")

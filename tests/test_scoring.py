@@ -176,6 +176,14 @@ def test_macro_f1_favours_a_rare_class_only_where_it_is_plausible():
     assert best_for_macro_f1(probabilities, np.array([100, 2, 50]), 0.2, 1).tolist() == [1, 0]
 
 
+@pytest.mark.parametrize(("others", "answer"), [(0, 0), (12, 1)])
+def test_photos_of_one_species_get_their_likeliest_class_and_a_varied_set_the_rule(others, answer):
+    seen = source("m", usual=[0.96, 0.02, 0.02], doubtful=[0.53, 0.46, 0.01], b=[0.1, 0.6, 0.3], c=[0.1, 0.2, 0.7])
+    photos = ["doubtful", *["usual"] * 40, *["b", "c"] * others]
+    result = combined([(photo, str(row)) for row, photo in enumerate(photos)], [seen], prior([]), bar=0.2, balance=1)
+    assert result.table["guess"][0] == answer
+
+
 def test_the_interval_of_an_accuracy_is_the_binomials_and_pairing_narrows_it():
     truth, guess = np.zeros(400, int), np.arange(400) % 2
     value, low, high = bootstrap(truth, guess, score=Tally.accuracy)

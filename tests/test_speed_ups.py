@@ -49,6 +49,13 @@ def test_skipping_dropped_work_gives_timms_gradients(checkpointing, monkeypatch)
     assert {1, 2} <= rows
 
 
+def test_skipping_takes_a_backbone_whose_tokens_are_half_precision():
+    network = timm.create_model("pit_ti_224", drop_path_rate=0.9)
+    assert blocks.skip_dropped_work(network, compiled=False)
+    with torch.autocast("cpu"):
+        assert network(torch.randn(3, 3, 224, 224)).isfinite().all()
+
+
 def train(model, photos=8):
     """The learner, and the head's weights after each step."""
     learner, heads = Learner(create_network(model, 4, CPU), model, torch.ones(4), machine()), []

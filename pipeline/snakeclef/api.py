@@ -1,16 +1,15 @@
 """The calls for a notebook. Each imports what it needs, so that the command line starts at once."""
 
-import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+from snakeclef.workspace import Location
 
 if TYPE_CHECKING:
     import pandas as pd
 
     from snakeclef.stages.identify import Identifier
-
-Location = str | os.PathLike[str]
 
 
 def run(

@@ -111,7 +111,7 @@ class Phase(Settings):
     share: float = Field(gt=0, le=1)
     """Its share of the epochs, to the nearest whole epoch."""
     size: int = Field(ge=16)
-    """The input's side."""
+    """The input's side, up to the member's own."""
 
 
 class Model(Settings):
@@ -233,8 +233,6 @@ class Model(Settings):
             raise ValueError("phases need a member that is not frozen, and has a linear head")
         if sum(phase.share for phase in self.phases) > 1 + 1e-9:
             raise ValueError("the phases' shares add up to more than 1")
-        if any(phase.size > self.size for phase in self.phases):
-            raise ValueError(f"a phase cannot be larger than the member's size, {self.size}")
         if self.start_from and (self.frozen or self.weights):
             raise ValueError("start_from needs a member that is not frozen, and has no weights file")
         if self.frozen and (self.erasing or self.cutmix or self.randaugment or self.blur):
@@ -272,7 +270,7 @@ class Model(Settings):
         end = 0.0
         for phase in self.phases:
             if epoch + 0.5 <= (end := end + phase.share * self.epochs):
-                return phase.size
+                return min(phase.size, self.size)
         return self.size
 
     def training_settings(self) -> dict[str, Any]:
@@ -363,7 +361,14 @@ class Recipe(Settings):
                 if not (start := earlier.get(model.start_from)) or start.frozen:
                     raise ValueError(f"members.{name}.start_from must name a member above it that is not frozen")
                 # With other folds, the start would have trained on the photos that this member holds out.
-                for shared in ("backbone", "pool", "head", "folds", "final_fit"):
+                for shared in (
+                    "backbone",
+                    "pool",
+                    "head",
+                    "folds",
+                    "final_fit",
+                    *["pim", "size"] * (model.head == "pim"),
+                ):
                     if getattr(model, shared) != getattr(start, shared):
                         raise ValueError(f"members.{name} starts from {model.start_from}, so needs the same {shared}")
             earlier[name] = model

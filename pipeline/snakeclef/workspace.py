@@ -1,5 +1,6 @@
 """Where a run writes, and how: files appear by rename, and one run at a time holds the folder."""
 
+import errno
 import fcntl
 import json
 import os
@@ -10,6 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from snakeclef.errors import InputError
+
+Location = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
@@ -74,8 +77,12 @@ class Workspace:
 def make_folder(folder: Path) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
-    except (FileExistsError, NotADirectoryError, PermissionError) as error:
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise
         raise InputError(f"Cannot make the folder {folder} ({error.strerror}). Name another.") from None
+    if not os.access(folder, os.W_OK):
+        raise InputError(f"Cannot write to {folder}. Name another folder.")
 
 
 @contextmanager

@@ -15,6 +15,7 @@ POWER_BY_LOSS = {"elal": 1.0, "cross-entropy": 0.0, "seesaw": 0.5, "unknown": 0.
 SAFE_BAR, SAFE_BALANCE = 0.2, 1.0
 LEAST_PROBABILITY = 0.03  # of an answer that is not the likeliest class
 LEAST_COUNT = 0.3
+LEAST_VARIETY = 0.8
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,17 @@ def best_for_macro_f1(probabilities: np.ndarray, expected: np.ndarray, bar: Colu
     gains = (probabilities - bar) * np.exp(-balance * np.log(expected + LEAST_COUNT, dtype=np.float32))
     is_plausible = probabilities >= np.minimum(LEAST_PROBABILITY, probabilities.max(1, keepdims=True))
     return np.asarray(np.where(is_plausible, gains, -np.inf).argmax(1))
+
+
+def spans_the_classes(expected: np.ndarray, log_sizes: np.ndarray) -> bool:
+    """Whether the observations are about as varied as the training set. If not, as with a folder of one species,
+    a class that is seldom expected is absent rather than rare, and macro F1's rule would chase it."""
+
+    def effective_classes(counts: np.ndarray) -> float:
+        shares = counts[counts > 0] / counts.sum()
+        return float(np.exp(-shares @ np.log(shares.clip(min=1e-30))))
+
+    return effective_classes(expected) >= LEAST_VARIETY * effective_classes(np.exp(log_sizes))
 
 
 def expected_venom_costs(probabilities: np.ndarray, venomous: np.ndarray) -> np.ndarray:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from snakeclef.scoring.decisions import Decisions, Rule, effective_photos
+from snakeclef.scoring.decisions import Decisions, Rule, effective_photos, spans_the_classes
 from snakeclef.scoring.observations import TEST, Observations
 
 # exp(-60) is above zero in float32, so no member can veto a class.
@@ -71,12 +71,13 @@ def combine(observations: Observations, by_part: Sequence[Decisions], rule: Rule
     guess = np.zeros(len(table), int)
     for together in (is_held_out, ~is_held_out):
         expected = together.astype(np.float32) @ total
+        balanced = balance * spans_the_classes(expected, observations.priors[TEST].log_sizes)
         for rows in observations.slices():
             if (theirs := together[rows]).any():
-                guess[rows][theirs] = rule.answers(total[rows], expected, bar[rows], balance[rows])[theirs]
+                guess[rows][theirs] = rule.answers(total[rows], expected, bar[rows], balanced[rows])[theirs]
     members = sum(np.bincount(observations.of_photo, count) > 0 for count in observations.models.values())
     table = table.assign(members=members, guess=guess, confidence=total[np.arange(len(table)), guess])
-    return Ensemble(table, total, steps | {"+ class frequency and the objective": guess}, photo_guesses)
+    return Ensemble(table, total, steps | {"+ frequency, objective": guess}, photo_guesses)
 
 
 def _pool(

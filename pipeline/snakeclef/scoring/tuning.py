@@ -20,9 +20,9 @@ CANDIDATES = 40
 # How far from its safe value each setting is expected to lie. Temperature, sharpness and weight are logarithms.
 SPREADS = {"temperature": 0.5, "sharpness": 0.3, "correlation": 0.25, "power": 0.3, "weight": 0.5, "strength": 0.3}
 POOLING_EVIDENCE = 3  # the log-likelihood by which pooling probabilities must win
-BARS_AND_BALANCES = [(0, 0), *product((0, 0.1, 0.2, 0.3), (0.5, 1))]
-# The macro F1 that each rule is credited with, over the root of the rows, so that chance alone does not beat it.
-ARGMAX_FAVOUR, SAFE_FAVOUR = 0.8, 0.6
+BARS_AND_BALANCES = [(0, 0), *product((0.1, 0.2, 0.3), (0.5, 1))]
+# What the argmax and the safe rule are credited with, over the root of the rows, so that chance does not beat them.
+FAVOUR = 0.6
 
 
 def draw_sample(observations: Observations) -> Observations | None:
@@ -223,7 +223,7 @@ def _with_best_rule(rows: _Shortlists, chosen: Decisions) -> Decisions:
 
     def merit(rule: tuple[float, float]) -> float:
         guess = rows.classes[np.arange(len(rows.truth)), best_for_macro_f1(probabilities, expected, *rule)]
-        favour = {(chosen.bar, chosen.balance): SAFE_FAVOUR, (0, 0): ARGMAX_FAVOUR}.get(rule, 0) / math.sqrt(len(guess))
+        favour = FAVOUR * (rule in ((0, 0), (chosen.bar, chosen.balance))) / math.sqrt(len(guess))
         return Tally.of(rows.truth, guess).macro_f1() + favour
 
     bar, balance = max(BARS_AND_BALANCES, key=merit)

@@ -1,6 +1,7 @@
 """What each choice is worth, on held-out observations. It trains and predicts what is missing, and no test photo."""
 
 import copy
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -28,6 +29,9 @@ VIEWS = {"centre": "members.*.views=centre", "ten crops": "members.*.views=ten-c
 
 def ablate(open_with: Callable[[Sequence[str]], Run], variations: Sequence[str] = ()) -> None:
     """`open_with` opens the run with further settings. Each of `variations` is one more, to try on its own."""
+    for setting in variations:
+        if re.match(r"\s*(folds\.|data\.(?!venom)|members\.[^.]+\.(folds|final_fit)\b)", setting):
+            raise InputError(f"--vary {setting} would change which rows are compared. Give it to --set.")
     models = open_with([]).recipe.models
     shared = [f"members.{name}.folds=[0]" for name, model in models.items() if not model.folds]
     shared += [f"members.{name}.final_fit=false" for name, model in models.items() if model.final_fit]
@@ -63,7 +67,7 @@ def ablate(open_with: Callable[[Sequence[str]], Run], variations: Sequence[str] 
 
 def _with_logits(run: Run) -> Run:
     run_stages(run, ["folds"], quiet=True)
-    if not all(job.is_trained() and job.scores.is_usable() for job in run.jobs) or run.redo:
+    if not all(job.is_trained() and job.scores.is_usable() for job in run.jobs):
         run = replace(run, held_out_only=True, flags=[*run.flags, "--held-out-only"])
         run_stages(run, ["train", "predict"], quiet=True)
     return run

@@ -41,6 +41,11 @@ def export(run: Run, folder: Path) -> None:
         raise InputError(
             f"{folder} is there already, and an export overwrites nothing. Name a new folder, or delete it."
         )
+    run_stages(run, ["folds"], quiet=True)
+    if run.submission.state() == "inputs changed":
+        raise InputError(
+            f"{run.name} was last run with other settings or data. Give export the same flags, or run first."
+        )
     run_stages(run, ["submit"], quiet=True)
     draft = folder.resolve().with_name(f".{folder.resolve().name}.partial")
     shutil.rmtree(draft, ignore_errors=True)
@@ -99,7 +104,9 @@ def _calibrations(run: Run) -> list[dict[str, Any]]:
     drawn, cases = draw_sample(gather(run, counts, run.prior_fields)), []
     for fields in subsets(run.prior_fields):
         sample = drawn and replace(drawn, priors=priors_by_fold(run, counts, fields, drawn.photos))
-        cases.append({"fields": fields, **_calibration(run, sample, list(fields))})
+        cases.append(
+            {"fields": fields, "fitted": bool(sample) and run.recipe.tunes, **_calibration(run, sample, list(fields))}
+        )
     return cases
 
 

@@ -81,7 +81,7 @@ class Exported:
     def calibration(self, given: Collection[str]) -> Calibration:
         """The one for the most fields that are all given."""
         case = [case for case in self.description["calibrations"] if set(case["fields"]) <= set(given)][-1]
-        return Calibration(case["fields"], Decisions(**case["decisions"]), case["sure_from"], bool(case["held_out"]))
+        return Calibration(case["fields"], Decisions(**case["decisions"]), case["sure_from"], case["fitted"])
 
     def prior(self, fields: list[str]) -> Prior:
         settings = Priors.model_validate(self.description["report"]["settings"]["priors"])

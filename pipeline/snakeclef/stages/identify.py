@@ -2,11 +2,11 @@
 
 import os
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -16,7 +16,9 @@ from snakeclef.errors import InputError
 from snakeclef.scoring.ensemble import Ensemble, combine
 from snakeclef.scoring.observations import PARTS, TEST, Observations, Source
 from snakeclef.stages.exported import Calibration, Exported
+from snakeclef.tables.names import genera
 from snakeclef.tables.queries import Query
+from snakeclef.workspace import Location
 
 if TYPE_CHECKING:
     from snakeclef.stages.looking import Viewer
@@ -25,7 +27,6 @@ CANDIDATES = 5
 CAUTION = "This is no guide to whether an animal is dangerous. Keep your distance; after a bite, get medical help."
 IMPORT_SECONDS = 6  # with less time left, torch is not even imported
 EXIT_SECONDS = 2
-Location = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Identifier:
 
     def identify(
         self,
-        *photos: Location | Iterable[Location],
+        *photos: Location | Sequence[Location] | Iterator[Location],
         minutes: float | None = None,
         photo_folder: Location | None = None,
         **metadata: object,
@@ -48,8 +49,10 @@ class Identifier:
         `metadata` are fields such as `code="BR"`.
         """
         began = time.time()
-        listed = [[given] if isinstance(given, str | os.PathLike) else given for given in photos]
-        query = self.query([Path(path) for paths in listed for path in paths], metadata, photo_folder)
+        paths = [path for given in photos for path in _listed(given)]
+        if strangers := [type(path).__name__ for path in paths if not isinstance(path, str | os.PathLike)]:
+            raise InputError(f"identify takes the paths of photos, a folder or a CSV. Save the {strangers[0]} first.")
+        query = self.query(list(map(Path, paths)), metadata, photo_folder)
         return self.answer_all(query, deadline(began, minutes)) if query.form else self.answer_one(query)
 
     def query(self, paths: list[Path], metadata: Mapping[str, object], photo_folder: Location | None) -> Query:
@@ -63,13 +66,20 @@ class Identifier:
     def answer_one(self, query: Query) -> pd.DataFrame:
         from snakeclef.stages.looking import Looking
 
-        looking, judge = Looking(self._viewers, query), _Judge.of(self.exported, query)
+        judge = _Judge.of(self.exported, query)
+        fields = judge.observations.priors[TEST].fields
+        if unseen := [name for name, field in fields.items() if field.rows(query.photos, name)[0] < 0]:
+            warn(f"No training photo had this {some(unseen)}, so it is not used. The model may lack the species.")
+            judge = _Judge.of(self.exported, replace(query, photos=query.photos.drop(columns=unseen)))
+        looking = Looking(self._viewers, query)
         looking.at_everything()
         result = judge.combine(looking.sources(), likeliest=True)
         best = np.argsort(-result.probabilities[0], kind="stable")[:CANDIDATES]
         candidates = self.exported.species.loc[best, ["class_id", "name"]].reset_index(drop=True)
         candidates["probability"] = result.probabilities[0, best].astype(float)
-        facts = judge.details(result).drop(columns=[*candidates, "observation_id"]).to_dict("records")[0]
+        facts = (
+            judge.details(result, looking.sources()).drop(columns=[*candidates, "observation_id"]).to_dict("records")[0]
+        )
         calibration = judge.calibration
         candidates.attrs = {
             **facts,
@@ -86,22 +96,31 @@ class Identifier:
         judge, reserve = _Judge.of(self.exported, query), 0.0
         if until:
             began = time.time()
-            write(answers := judge.details(judge.combine([])))
-            # Answering from logits takes longer, and is done twice.
-            reserve = EXIT_SECONDS + (1 + len(self.exported.models)) * (time.time() - began)
+            write(answers := judge.details(judge.combine([]), []))
+            # Answering from logits takes longer.
+            reserve = EXIT_SECONDS + (2 + len(self.exported.models)) * (time.time() - began)
             if until - reserve - time.time() < IMPORT_SECONDS * ("_viewers" not in vars(self)):
                 warn("There was no time to look at any photo, so the answers come from the metadata alone.")
                 return answers
         from snakeclef.stages.looking import Looking
 
         looking = Looking(self._viewers, query, until - reserve if until else float("inf"))
+
+        def answer() -> tuple[pd.DataFrame, Ensemble]:
+            result = judge.combine(looking.sources())
+            answers = judge.details(result, looking.sources())
+            # The threshold was chosen for the whole ensemble.
+            answers["sure"] &= answers["observation_id"].map(looking.seen_whole())
+            write(answers)
+            return answers, result
+
         if until:
-            looking.within_time(judge.margins)
+            looking.within_time(lambda: _margins(answer()[1]))
         else:
             looking.at_everything()
         if looking.unreadable.all():
             raise InputError(f"None of the photos, such as {query.folder / query.photos['location'][0]}, can be read.")
-        write(answers := judge.details(judge.combine(looking.sources())))
+        answers, _ = answer()
         if len(bad := query.photos["location"][looking.unreadable]):
             warn(f"{len(bad):,} photos are missing or unreadable: {some(bad, 3)}.")
         if looking.share_done < 1:
@@ -117,10 +136,21 @@ class Identifier:
         return viewers(self.exported)
 
 
+def _listed(given: object) -> list[Any]:
+    return list(given) if isinstance(given, list | tuple | set | Iterator | pd.Series) else [given]
+
+
 def deadline(began: float, minutes: float | None) -> float | None:
     if minutes is not None and not 0 < minutes < float("inf"):
         raise InputError(f"The time limit is {minutes} minutes. Give a number above 0.")
     return minutes and began + 60 * minutes
+
+
+def _margins(result: Ensemble) -> pd.Series:
+    """By observation id: how far the likeliest class leads. It spoils `result`, which is too large to copy."""
+    places = np.arange(len(result.table)), result.probabilities.argmax(1)
+    best, result.probabilities[places] = result.probabilities[places], 0
+    return pd.Series(best - result.probabilities.max(1), result.table["observation_id"], float)
 
 
 @dataclass(frozen=True)
@@ -141,27 +171,23 @@ class _Judge:
         rule = replace(self.exported.rule, objective="accuracy") if likeliest else self.exported.rule
         return combine(replace(self.observations, sources=sources), [self.calibration.decisions] * (PARTS + 1), rule)
 
-    def margins(self, sources: list[Source]) -> pd.Series:
-        result = self.combine(sources, likeliest=True)
-        result.probabilities[np.arange(len(result.table)), result.table["guess"]] = 0
-        leads = result.table["confidence"].to_numpy() - result.probabilities.max(1)
-        return pd.Series(leads, result.table["observation_id"], float)
-
-    def details(self, result: Ensemble) -> pd.DataFrame:
+    def details(self, result: Ensemble, sources: list[Source]) -> pd.DataFrame:
         table, species, venomous = result.table, self.exported.species, self.exported.venomous
         details = species.loc[table["guess"], ["class_id", "name"]].reset_index(drop=True)
         details.insert(0, "observation_id", table["observation_id"])
         details["probability"] = table["confidence"].astype(float)
         details["sure"] = (table["confidence"] >= (self.calibration.sure_from or np.inf)) & (table["members"] > 0)
-        # Only a binomial has a genus: a capital, and then a second word in lower case.
-        genera = species["name"].str.extract(r"^([A-Z][a-z]+\d*)[ _][a-z]", expand=False)
-        if genera.notna().mean() > 0.5:
-            membership = pd.get_dummies(genera, dtype=np.float32)
+        layout = self.exported.description["report"]["data"]["layout"]
+        if (genus := genera(species["name"], known_binomials=layout.startswith("SnakeCLEF"))) is not None:
+            membership = pd.get_dummies(genus, dtype=np.float32)
             by_genus = result.probabilities @ membership.to_numpy()
             details["genus"] = membership.columns[by_genus.argmax(1)]
             details["genus_probability"] = by_genus.max(1).clip(max=1).astype(float)
         if venomous is not None:
-            details["medically_important"] = (
-                (result.probabilities @ venomous.astype(np.float32)).clip(max=1).astype(float)
-            )
+            chance = result.probabilities @ venomous.astype(np.float32)
+            if self.calibration.fields:  # A captive or stray snake is out of its range, and no less venomous.
+                photos = Query(Path(), self.observations.photos[["observation_id"]])
+                unplaced = _Judge.of(self.exported, photos).combine(sources, likeliest=True)
+                chance = np.maximum(chance, unplaced.probabilities @ venomous.astype(np.float32))
+            details["medically_important"] = chance.clip(max=1).astype(float)
         return details.assign(members=table["members"])

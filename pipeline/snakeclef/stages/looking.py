@@ -43,9 +43,13 @@ class Viewer:
         return load_network(self.model, self.classes, self.folder, join_world().device)
 
     @cached_property
+    def size(self) -> int:
+        return (self.folder / BACKBONE).stat().st_size
+
+    @property
     def cost(self) -> float:
-        """Of one view, in no unit: the weights' bytes times the pixels."""
-        return (self.folder / BACKBONE).stat().st_size * self.model.size**2
+        """Of one view, in no unit."""
+        return self.size * self.model.size**2
 
 
 def viewers(exported: Exported) -> list[Viewer]:
@@ -71,21 +75,39 @@ class Looking:
     def at_everything(self) -> None:
         for place, viewer in enumerate(self.viewers):
             self._look(place, np.arange(len(self.query.photos)), viewer.model.view_names, viewer.member)
+            if len(self.viewers) > 1 and self.query.form:
+                del viewer.network  # to leave the card to the next
 
-    def within_time(self, margins: Callable[[list[Source]], pd.Series]) -> None:
+    def within_time(self, margins: Callable[[], pd.Series]) -> None:
         """One view by the cheapest network for every observation, then for every photo. Then all that remains, for
-        the observations in most doubt. `margins` gives, by observation id, how far the best class leads."""
+        the observations in most doubt. `margins` gives, by observation id, how far the best class leads so far."""
         owners = self.query.photos["observation_id"]
         cheapest = int(np.argmin([viewer.cost for viewer in self.viewers]))
         glance = [(cheapest, self.viewers[cheapest].model.view_names[:1])]
         rest = [(place, viewer.model.view_names[place == cheapest :]) for place, viewer in enumerate(self.viewers)]
         firsts_first = np.argsort(owners.duplicated().to_numpy(), kind="stable")
         with suppress(Stopped):
+            began = time.perf_counter()
+            _ = self.viewers[cheapest].network
+            load_pace = (time.perf_counter() - began) / self.viewers[cheapest].size
             pace = self._in_turn(list(firsts_first[:, None]), glance, 0, "a first look")
             if rest := [(place, views) for place, views in rest if views]:
+                doubtful = margins().sort_values(kind="stable").index
+                rest = [(place, views) for place, views in rest if self._loads_in_time(place, load_pace)]
                 photos_of = owners.groupby(owners).indices
-                doubtful = margins(self.sources()).sort_values(kind="stable").index
                 self._in_turn([np.asarray(photos_of[owner]) for owner in doubtful], rest, pace, "those in doubt")
+
+    def _loads_in_time(self, place: int, load_pace: float) -> bool:
+        viewer = self.viewers[place]
+        has_time = load_pace * viewer.size < (self.deadline - time.time()) / 2
+        return "network" in vars(viewer) or (has_time and viewer.network is not None)
+
+    def seen_whole(self) -> pd.Series:
+        """By observation id: whether every network saw every view of its readable photos."""
+        done = [views == len(viewer.model.view_names) for viewer, views in zip(self.viewers, self.views, strict=True)]
+        return (
+            pd.Series(np.all(done, 0) | self.unreadable).groupby(self.query.photos["observation_id"].to_numpy()).all()
+        )
 
     def sources(self) -> list[Source]:
         return [

@@ -10,6 +10,7 @@ from snakeclef.errors import InputError
 from snakeclef.stages.identify import Identifier
 from snakeclef.tables.queries import Query
 from snakeclef.tables.submission import write_answers, write_for_people
+from snakeclef.workspace import make_folder
 
 
 def tell_one(identifier: Identifier, query: Query, as_json: bool) -> None:
@@ -27,20 +28,27 @@ def tell_one(identifier: Identifier, query: Query, as_json: bool) -> None:
     for class_id, name, probability in candidates.itertuples(index=False):
         say(f"{_percent(probability):>9}  {name}" + f" (class {class_id})" * (name != class_id))
     if not facts["calibrated"]:
-        say("The model had no held-out photos, so these probabilities are not calibrated.")
+        say("These probabilities are not calibrated: the model fitted no decisions on held-out photos.")
     if "medically_important" in facts:
         say(f"Chance of a medically important species: {_percent(facts['medically_important'])}")
     return say(str(facts["caution"]))
 
 
 def tell_all(identifier: Identifier, query: Query, source: Path, out: Path, until: float | None, as_json: bool) -> None:
-    form, details = query.form, out.with_name(f"{out.stem}-details.csv") if out.name else out
+    form = query.form
     assert form
-    if out.is_dir() or source.resolve() in (out.resolve(), details.resolve()):
-        raise InputError(f"{out} is a folder, or the table that is read. Name another file with --out.")
+    if out.suffix.lower() != ".csv" or out.is_dir():
+        raise InputError(f"--out {out} is not a CSV file. Name one, such as predictions.csv.")
+    details = out.with_name(f"{out.stem}-details.csv")
+    if source.resolve() in (out.resolve(), details.resolve()):
+        raise InputError(f"{out} would replace the table that is read. Name another file with --out.")
+    make_folder(out.parent)
 
     def write(answers: pd.DataFrame) -> None:
-        write_answers(out, form, answers.set_index("observation_id")["class_id"].to_frame(form.header[1]))
+        if source.is_dir():
+            write_for_people(out, answers[["observation_id", "class_id"]].set_axis(form.header, axis=1))
+        else:  # A submission's cells must stay exactly as they are.
+            write_answers(out, form, answers.set_index("observation_id")["class_id"].to_frame(form.header[1]))
         write_for_people(details, answers)
 
     answers = identifier.answer_all(query, until, write)

@@ -11,10 +11,11 @@ from snakeclef import imaging
 from snakeclef.console import some
 from snakeclef.errors import InputError
 from snakeclef.tables.dataset import THEIRS, Submission
-from snakeclef.tables.finding import list_photos, survey
+from snakeclef.tables.finding import holds_anything, list_photos, survey
 from snakeclef.tables.kaggle import OBSERVATION_HEADERS, PHOTO_HEADERS
 from snakeclef.tables.locating import Locator
 from snakeclef.tables.reading import (
+    FLAG_FIELDS,
     FLAGS,
     UNKNOWN,
     as_flags,
@@ -29,7 +30,6 @@ from snakeclef.tables.reading import (
 )
 
 TABLE_ENDINGS = (".csv", ".tsv")
-FLAG_FIELDS = ("endemic", "captive")
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,12 @@ class Query:
         """With these values wherever the table has none; and the usual names among them that the model lacks."""
         photos, unused = self.photos.copy(), []
         for name, given in metadata.items():
-            if given is None or (value := _as_value(name, str(given).strip())) == UNKNOWN:
+            if (
+                given is None
+                or given is pd.NA
+                or given != given
+                or (value := _as_value(name, str(given).strip())) == UNKNOWN
+            ):
                 continue
             if field := next((field for field in fields if plain(field.removesuffix(THEIRS)) == plain(name)), None):
                 photos[field] = photos[field].replace(UNKNOWN, value) if field in photos else value
@@ -108,6 +113,8 @@ def _as_value(name: str, text: str) -> str:
 
 
 def _locate(table: Path, cells: pd.Series, folder: Path) -> pd.Series:
+    if not holds_anything(folder):
+        raise InputError(f"{folder} is empty, or not a folder. Name the photos' folder with --photos.")
     if root := survey(folder).photo_root(cells, "large", prefer="test"):
         return cells.where(cells.str.startswith("/"), f"{root.relative_to(folder)}/" + cells)
     found = Locator(list_photos(folder)).locate(table, cells, "test")

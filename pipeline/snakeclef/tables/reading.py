@@ -22,6 +22,7 @@ HEADER_SEARCH_LINES = 30
 FORMULA = r"[=+\-@]"
 UNKNOWN = "unknown"
 BLANKS = ("", UNKNOWN, "na", "n/a", "#n/a", "nan", "null", "none")
+FLAG_FIELDS = ("endemic", "captive")
 FLAGS = dict.fromkeys(("true", "t", "yes", "y", "1", "1.0"), "True")
 FLAGS |= dict.fromkeys(("false", "f", "no", "n", "0", "0.0"), "False")
 FLAGS |= dict.fromkeys(BLANKS, UNKNOWN)

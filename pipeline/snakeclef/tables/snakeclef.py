@@ -11,6 +11,7 @@ from snakeclef.tables.countries import read_ranges
 from snakeclef.tables.dataset import Dataset, Submission, metadata_name
 from snakeclef.tables.finding import Survey
 from snakeclef.tables.reading import (
+    FLAG_FIELDS,
     UNKNOWN,
     Columns,
     as_flags,
@@ -107,7 +108,7 @@ def _read_photos(path: Path, split: str) -> pd.DataFrame:
         elif name == "file_path":
             table[name] = as_paths(table[name])
         elif name != "name":
-            table[name] = as_flags(path, table[name]) if name in ("endemic", "captive") else as_metadata(table[name])
+            table[name] = as_flags(path, table[name]) if name in FLAG_FIELDS else as_metadata(table[name])
     if "name" not in table:
         table["name"] = table.get("class_id", "")
     if split != "test":  # Without their prefix, HerpMapper's ids collide with iNaturalist's.

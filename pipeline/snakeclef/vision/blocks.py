@@ -15,7 +15,9 @@ def _add_branch(tokens: Tensor, rows: Tensor | None, scale: Tensor, *layers: nn.
     branch = tokens if rows is None else tokens.index_select(0, rows)
     for layer in layers:
         branch = layer(branch)
-    return tokens.addcmul(branch, scale) if rows is None else tokens.index_add(0, rows, branch.float() * scale)
+    if rows is None:
+        return tokens.addcmul(branch, scale)
+    return tokens.index_add(0, rows, branch.to(tokens.dtype) * scale)
 
 
 class SkippingBlock(Block):
@@ -45,7 +47,7 @@ def skip_dropped_work(backbone: nn.Module, compiled: bool) -> bool:
     """Return whether the backbone has such blocks. If `compiled`, their branches are, for any count of rows."""
     blocks = [module for module in backbone.modules() if type(module) in (Block, SkippingBlock)]
     if compiled:  # two branches; all, some or one of the rows; frozen or not; each phase
-        torch._dynamo.config.recompile_limit = 64
+        torch._dynamo.config.cache_size_limit = 64
     add_branch = torch.compile(_add_branch) if compiled else _add_branch
     for block in blocks:
         block.__class__ = SkippingBlock
