@@ -35,8 +35,9 @@ def file_digest(path: Path) -> str:
 @cache
 def source_digest(costly: bool) -> str:
     """The code behind weights and logits (`costly`), or behind everything else."""
-    pixels = {*PACKAGE.glob("vision/**/*.py"), *(PACKAGE / name for name in ALSO_COSTLY)}
-    files = pixels if costly else {file for file in PACKAGE.rglob("*.py") if "vision" not in file.parts[-3:-1]}
+    vision = set(PACKAGE.glob("vision/**/*.py"))
+    pixels = {*vision, *(PACKAGE / name for name in ALSO_COSTLY)}
+    files = pixels if costly else {*PACKAGE.rglob("*.py"), *PACKAGE.rglob("*.jinja")} - vision
     return fingerprint([file_digest(file) for file in sorted(files)])
 
 

@@ -1,8 +1,9 @@
-"""Each of `paper`'s members at full size: two optimiser steps and a ten-crop prediction, with the peak memory.
+"""Each of a recipe's members at full size: two optimiser steps and a prediction, with the peak memory.
 
-The weights are random, in a local file with the keys of MAE's checkpoint. The photos are synthetic.
+The weights are random, in a local file as MAE's checkpoint is. The photos are synthetic.
 """
 
+import argparse
 import tempfile
 from pathlib import Path
 
@@ -22,7 +23,10 @@ def write_checkpoint(backbone: str, path: Path) -> None:
 
 
 def main() -> None:
-    members = load_recipe(recipe_path("paper")).models
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("recipe", nargs="?", default="paper")
+    recipe = parser.parse_args().recipe
+    members = load_recipe(recipe_path(recipe)).models
     for name, model in members.items():
         with tempfile.TemporaryDirectory() as temporary:
             folder = Path(temporary)
@@ -33,8 +37,14 @@ def main() -> None:
             pd.read_csv(folder / "data" / TEST, dtype=str).head(1).to_csv(folder / "data" / TEST, index=False)
             apart(write_checkpoint, model.backbone, folder / "mae.pth")
             settings = [f"members.{other}.max_photos=1" for other in members if other != name]
-            settings += ["members.*.epochs=1", "members.*.batch=2", f"members.{name}.weights={folder / 'mae.pth'}"]
-            flags = "--data", folder / "data", "--recipe", "paper", "--out", folder, "--set", *settings
+            settings += [
+                "members.*.epochs=1",
+                "members.*.folds=[]",
+                "members.*.start_from=null",
+                "members.*.batch=2",
+                f"members.{name}.weights={folder / 'mae.pth'}",
+            ]
+            flags = "--data", folder / "data", "--recipe", recipe, "--out", folder, "--set", *settings
             train, predict = (run_script(script, *flags) for script in ("03_train.py", "04_predict.py"))
             views = pd.read_parquet(next(folder.rglob("views")))["view"].nunique()
             print(
