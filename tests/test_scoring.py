@@ -104,6 +104,13 @@ def test_a_species_is_likelier_next_door_and_where_it_is_listed_than_far_away():
     assert log_likelihoods(counts, listed, one_region)[3, -1] > other + 1
 
 
+def test_unknown_counts_for_a_class_that_is_withheld_unless_nobody_was_asked():
+    # One of class 20's two places is withheld, and a quarter of all, counting one more of each kind.
+    shares = np.array([2.5 / 13, 3.5 / 12, 2.5 / 11])
+    assert_allclose(factors(prior(["code"]), "unknown", "BR", "AU")[0], shares / shares.sum(), rtol=1e-5)
+    assert_allclose(factors(prior(["code"]), "unknown", "unknown", "FR"), 1 / 3, rtol=1e-5)
+
+
 def test_a_region_backs_off_to_its_country_and_its_name_may_recur():
     nested, by_code = prior(["code", "country"]), prior(["code"])
     assert_allclose(factors(nested, ("BR", "Acre"), ("BR", "Victoria")), factors(by_code, "BR", "BR"))

@@ -18,6 +18,7 @@ WITHIN = {"country": "code"}  # SnakeCLEF's `country` is a region, and its name 
 # No photo outweighs a mask. Where the masks between them veto every class, those that pass the most remain.
 VETO = -200
 MAX_CELLS = 2**28
+WITHHELD_CONCENTRATION = 10
 COLUMNS = ["field", "within", "value", "class_id", "fold", "observations"]
 
 
@@ -29,7 +30,7 @@ def count_observations(train: pd.DataFrame, fields: Sequence[str], ranges: pd.Da
         rows = train[["observation_id", "class_id", "fold"]].assign(
             field=field, within=within, value=train[field] if field else EVERYWHERE
         )
-        rows = rows[rows["value"] != UNKNOWN].drop_duplicates().drop(columns="observation_id")
+        rows = rows.drop_duplicates().drop(columns="observation_id")
         parts.append(rows.value_counts(sort=False).reset_index(name="observations"))
     if "code" in fields:
         listed = ranges.rename(columns={"code": "value"})
@@ -45,7 +46,10 @@ class Field:
     matrix: np.ndarray
 
     def rows(self, table: pd.DataFrame, name: str) -> np.ndarray:
-        return self.keys.get_indexer(pd.Index(table[self.within] + "/" + table[name] if self.within else table[name]))
+        rows = self.keys.get_indexer(pd.Index(table[self.within] + "/" + table[name] if self.within else table[name]))
+        # Where most are unknown, nobody was asked, and that says nothing of the species.
+        is_unknown = (table[name] == UNKNOWN).to_numpy()
+        return np.where(is_unknown & (is_unknown.sum() > len(table) / 2), -1, rows)
 
 
 @dataclass(frozen=True)
@@ -75,6 +79,7 @@ class Prior:
 
 
 def _field(counts: pd.DataFrame, within: str | None, classes: int, settings: Priors) -> Field:
+    unknown, counts = counts[counts["value"] == UNKNOWN], counts[counts["value"] != UNKNOWN]
     rows, keys = pd.factorize(counts["within"] + "/" + counts["value"] if within else counts["value"])
     if len(keys) * classes > MAX_CELLS:
         raise InputError(
@@ -90,4 +95,14 @@ def _field(counts: pd.DataFrame, within: str | None, classes: int, settings: Pri
         regions = np.zeros(len(keys), int)
         regions[rows] = pd.factorize(counts["within"])[0] if within else 0
         matrix = log_likelihoods(seen, listed, regions)
+        if not within and len(unknown) and len(keys):
+            withheld = _share_withheld(np.bincount(unknown["label"], unknown["observations"], classes), seen.sum(0))
+            matrix = np.vstack([matrix + np.log1p(-withheld), np.log(withheld)], dtype=np.float32)
+            keys = pd.Index([*keys, UNKNOWN])
     return Field(within, pd.Index(keys), np.vstack([matrix, np.zeros(classes, np.float32)]))
+
+
+def _share_withheld(unknown: np.ndarray, known: np.ndarray) -> np.ndarray:
+    """[classes] each. The places of threatened and of captive species are withheld more often than others'."""
+    usual = (unknown.sum() + 1) / (unknown.sum() + known.sum() + 2)
+    return np.asarray((unknown + WITHHELD_CONCENTRATION * usual) / (unknown + known + WITHHELD_CONCENTRATION))

@@ -3,6 +3,7 @@
 from snakeclef.console import say
 from snakeclef.scoring.priors import count_observations
 from snakeclef.stages.run import Run
+from snakeclef.tables.reading import UNKNOWN
 from snakeclef.tables.scores import write_table
 
 
@@ -12,6 +13,6 @@ def priors(run: Run) -> bool:
     with run.priors.making():
         counts = count_observations(run.train, run.prior_fields, run.dataset.ranges)
         write_table(run.priors.files[0], counts)
-    values = counts.groupby("field")["value"].nunique()
+    values = counts[counts["value"] != UNKNOWN].groupby("field")["value"].nunique()
     say("Priors: " + (", ".join(f"{field} ({values.get(field, 0):,} values)" for field in run.prior_fields) or "none"))
     return True
