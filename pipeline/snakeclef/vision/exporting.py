@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from timm.models._hub import save_config_for_hf
@@ -31,7 +32,8 @@ def save_network(network: Network, model: Model, classes: Sequence[str], names: 
     for stale in ("test_input_size", "test_crop_pct"):
         backbone.pretrained_cfg.pop(stale, None)
     labels = {"label_names": list(classes), "label_descriptions": dict(zip(classes, names, strict=True))}
-    save_config_for_hf(backbone, str(folder / CONFIG), {} if added else labels, backbone.shaping_arguments)
+    config: Any = folder / CONFIG  # timm asks for a str, and its older versions need a Path
+    save_config_for_hf(backbone, config, {} if added else labels, backbone.shaping_arguments)
 
 
 def load_network(model: Model, classes: Sequence[str], folder: Path, device: torch.device) -> Network:
