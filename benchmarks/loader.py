@@ -59,8 +59,9 @@ def rows(photos: Path | None) -> list[Row]:
             )
             began = time.process_time()
             if pack := Pack.plan(task.cache, table, model):
-                pack.write(folder, Stop())
-                seconds[name] = (time.process_time() - began) / len(table) / model.epochs * BATCH * ROUNDS
+                pack.write(folder, Stop())  # once, for all the recipe's epochs
+                epochs = sum(member.epochs for member in load_recipe(recipe_path(name)).models.values())
+                seconds[name] = (time.process_time() - began) / len(table) / epochs * BATCH * ROUNDS
             items = PhotoFeed(task, pack).training((124, 116, 104))
             loaders[name] = lambda epoch, index, items=items: items[epoch, index, 1]
         # Each pair of epoch and photo has one draw, so there must be enough pairs.

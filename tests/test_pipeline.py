@@ -252,10 +252,10 @@ def test_large_photos_are_shrunk_once_and_look_the_same(project):
     pack = Pack.plan(job.workspace.cache, job.labelled, job.model)
     assert (len(pack.table), pack.bytes_to_write()) == (20, 0)
     packed, in_place = Photos.of(project.data, job.labelled, pack), Photos.of(project.data, job.labelled)
-    assert packed.open(2).size == (85, 64)
+    assert packed.for_training(2).shape == (64, 85, 3)
     for row in range(10):
-        small = packed.open(row)
-        assert np.abs(np.asarray(small, float) - np.asarray(in_place.open(row).resize(small.size))).mean() < 5
+        small = np.asarray(packed.for_training(row))
+        assert np.abs(np.asarray(small, float) - np.asarray(in_place.open(row).resize(small.shape[1::-1]))).mean() < 5
 
 
 def test_score_takes_answers_for_some_observations_in_any_order(tmp_path, capsys):

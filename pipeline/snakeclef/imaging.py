@@ -49,11 +49,6 @@ def decode(content: bytes, least_side: int | None = None) -> Image.Image:
     return photo if photo.mode == "RGB" else photo.convert("RGB")
 
 
-def resize_short_side(photo: Image.Image, side: int) -> Image.Image:
-    short = min(photo.size)
-    return photo.resize((photo.width * side // short, photo.height * side // short), Image.Resampling.BICUBIC)
-
-
 def looks_like_a_photo(path: Path) -> bool:
     """By its first bytes."""
     try:

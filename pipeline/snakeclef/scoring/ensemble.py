@@ -100,7 +100,8 @@ def _pool(
         for rows, logits in observations.logits(member):
             places = of_photo[rows]
             guesses[member][rows] = logits.argmax(1)
-            logits /= temperature[places]
+            if (temperature[places] != 1).any():
+                logits /= temperature[places]
             shares = weights[member][rows] / present[rows]
             below_top(logits)
             if (soft := softened[places]).any():
@@ -111,8 +112,11 @@ def _pool(
 
 
 def _add_rows(total: np.ndarray, places: np.ndarray, rows: np.ndarray, weights: np.ndarray) -> None:
-    """total[places] += weights * rows, where places repeat. A row at a time is quicker than NumPy's own ways."""
-    rows *= weights[:, None]
-    for place, row in zip(places.tolist(), rows, strict=True):
-        target = total[place]
-        target += row
+    """total[places] += weights * rows, where places repeat. BLAS adds in place, with no copy of the rows."""
+    if len(total) == 1:  # One observation is answered sooner than SciPy is imported.
+        total += weights @ rows
+        return
+    from scipy.linalg.blas import saxpy
+
+    for place, row, weight in zip(places.tolist(), rows, weights.tolist(), strict=True):
+        saxpy(row, total[place], len(row), weight)

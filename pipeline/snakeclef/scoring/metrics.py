@@ -79,9 +79,10 @@ def bootstrap(
     columns = [truth, guess] if against is None else [truth, guess, against]
     cases = pd.DataFrame(np.transpose(columns)).value_counts(sort=False).sort_index()
     true, *answers = (cases.index.get_level_values(level).to_numpy() for level in range(len(columns)))
+    classes = int(np.max(columns)) + 1
 
     def measure(times: np.ndarray) -> float:
-        first, *other = (score(Tally.of(true, answer, times)) for answer in answers)
+        first, *other = (score(Tally.of(true, answer, times.astype(float), classes)) for answer in answers)
         return first - sum(other)
 
     draws = np.random.default_rng(0).multinomial(len(truth), cases.to_numpy() / len(truth), RESAMPLES)

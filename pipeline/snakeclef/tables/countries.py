@@ -8,7 +8,7 @@ from pathlib import Path
 import pandas as pd
 import pycountry
 
-from snakeclef.tables.reading import as_flags, read_table
+from snakeclef.tables.reading import FLAGS, as_flags, read_table
 
 # Names that ISO 3166 has dropped, shortened or never had.
 OTHER_NAMES = {
@@ -30,12 +30,13 @@ def read_ranges(path: Path, species: pd.DataFrame) -> tuple[pd.DataFrame, list[s
     table = read_table(path, {"name": ("binomial", "binomial_name")})
     codes = {header: country_code(header) for header in table.columns if header != "name"}
     names = table["name"].map(_letters).tolist()
-    pairs = [
-        (code, names[row])
-        for header, code in codes.items()
-        if code
-        for row in (as_flags(path, table[header]) == "True").to_numpy().nonzero()[0]
-    ]
+    known = [header for header, code in codes.items() if code]
+    # All cells at once, since the table is wide. Only a faulty one needs its column's name.
+    flags = pd.concat([pd.Series(dtype=str), *(table[header] for header in known)]).str.lower().map(FLAGS)
+    for header in known if flags.isna().any() else ():
+        as_flags(path, table[header])
+    columns, rows = (flags == "True").to_numpy().reshape(len(known), len(table)).nonzero()
+    pairs = [(codes[known[column]], names[row]) for column, row in zip(columns.tolist(), rows.tolist(), strict=True)]
     listed = pd.DataFrame(pairs, columns=["code", "name"], dtype=str)
     listed = listed.merge(species.assign(name=species["name"].map(_letters)), on="name")
     return listed[["code", "class_id"]].drop_duplicates(), [header for header, code in codes.items() if not code]

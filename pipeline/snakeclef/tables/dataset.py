@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from snakeclef.console import some
 from snakeclef.errors import InputError
@@ -150,5 +152,13 @@ def table_digest(table: pd.DataFrame) -> str:
     """A fingerprint of the cells alone, so that it outlives an upgrade of pandas."""
     digest = hashlib.sha256()
     for name in table.columns:
-        digest.update("\0".join([name, *table[name].astype(str).tolist()]).encode())
+        column = table[name]
+        if pd.api.types.is_numeric_dtype(column):
+            places, values = pd.factorize(column)
+            cells = pa.array(list(map(str, values.tolist())), pa.large_string()).take(places)
+        else:
+            cells = pa.table({name: pa.array(column, pa.large_string())})[name].combine_chunks()
+        rows = pa.LargeListArray.from_arrays([0, len(cells)], cells)
+        digest.update(f"{name}\0".encode() if len(cells) else name.encode())
+        digest.update(pc.binary_join(rows, pa.scalar("\0", pa.large_string()))[0].as_buffer())
     return digest.hexdigest()[:16]

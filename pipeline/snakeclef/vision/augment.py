@@ -68,24 +68,32 @@ class PhotoAugmentation:
         for operation in self.randaugment.ops if self.randaugment else ():
             operation.aug_fn = partial(_warp_by_opencv, operation.aug_fn)
 
-    def __call__(self, photo: Image.Image, epoch: int, index: int) -> np.ndarray:
+    def __call__(self, photo: Image.Image | np.ndarray, epoch: int, index: int) -> np.ndarray:
         """uint8 [size, size, 3]."""
         seed = seed_globals(self.model.seed, epoch, index)
         generators = np.random.default_rng(seed), random.Random(seed + 1)
-        if self.model.squash:
-            pixels = resize(photo, self.model)
+        if self.model.crop_area < 1 and not self.model.squash:
+            pixels = self._crop(photo)
         else:
-            pixels = self._crop(photo) if self.model.crop_area < 1 else cut_views(photo, self.model, ("centre",))[0]
+            photo = Image.fromarray(photo) if isinstance(photo, np.ndarray) else photo
+            pixels = resize(photo, self.model) if self.model.squash else cut_views(photo, self.model, ("centre",))[0]
         for step in self.steps:
             step.set_random_state(*generators)
             pixels = step(image=pixels)["image"]
-        return np.array(self.randaugment(Image.fromarray(pixels)) if self.randaugment else pixels)
+        if not self.randaugment:
+            return np.array(pixels)
+        before = Image.fromarray(pixels)
+        return np.array(pixels if (after := self.randaugment(before)) is before else after)
 
-    def _crop(self, photo: Image.Image) -> np.ndarray:
+    def _crop(self, photo: Image.Image | np.ndarray) -> np.ndarray:
         size, mode = self.model.size, self.model.interpolation
+        frame = Image.new("1", photo.shape[1::-1], None) if isinstance(photo, np.ndarray) else photo  # only its size
         shape = (self.model.crop_area, 1), (3 / 4, 4 / 3)
-        top, left, height, width = RandomResizedCropAndInterpolation.get_params(photo, *shape)
-        crop = photo.crop((left, top, left + max(1, width), top + max(1, height)))
+        top, left, height, width = RandomResizedCropAndInterpolation.get_params(frame, *shape)
+        bottom, right = top + max(1, height), left + max(1, width)
+        crop = (
+            photo[top:bottom, left:right] if isinstance(photo, np.ndarray) else photo.crop((left, top, right, bottom))
+        )
         if mode == "bilinear" and max(height, width) <= UNALIASED_SHRINK * size:
             return cv2.resize(np.asarray(crop), (size, size))
         return resample(crop, size, size, mode)

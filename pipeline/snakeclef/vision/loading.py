@@ -55,7 +55,9 @@ class PhotoFeed:
         sizes = [model.size_in(epoch) for epoch in range(model.epochs)]
         augment = {size: PhotoAugmentation(model.model_copy(update={"size": size}), fill) for size in set(sizes)}
         labels = task.labels(task.train).numpy()
-        return TrainingItems(lambda epoch, index: augment[sizes[epoch]](photos.open(index), epoch, index), labels)
+        return TrainingItems(
+            lambda epoch, index: augment[sizes[epoch]](photos.for_training(index), epoch, index), labels
+        )
 
     def views(self, photos: pd.DataFrame, views: Sequence[str]) -> ViewItems:
         return _views(Photos.of(self.task.data, photos), self.task.model, views)

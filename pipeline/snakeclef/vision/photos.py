@@ -20,6 +20,7 @@ from snakeclef.console import progress
 from snakeclef.errors import InputError, Stopped
 from snakeclef.settings import Model
 from snakeclef.stopping import Stop
+from snakeclef.vision.views import resize_short_side
 from snakeclef.vision.world import cores
 from snakeclef.workspace import atomic
 
@@ -49,9 +50,16 @@ class Photos:
     def __len__(self) -> int:
         return len(self.locations)
 
+    def for_training(self, index: int) -> Image.Image | np.ndarray:
+        """A shrunk photo is our own plain JPEG, so it can go straight into an array."""
+        if self.shrunk is None or self.place_in_shrunk is None or self.place_in_shrunk[index] < 0:
+            return self.open(index)
+        import cv2
+
+        jpeg = np.frombuffer(self.shrunk[self.place_in_shrunk[index]].as_buffer(), np.uint8)
+        return np.asarray(cv2.imdecode(jpeg, cv2.IMREAD_COLOR_RGB))
+
     def open(self, index: int, least_side: int | None = None) -> Image.Image:
-        if self.shrunk is not None and self.place_in_shrunk is not None and self.place_in_shrunk[index] >= 0:
-            return imaging.decode(self.shrunk[self.place_in_shrunk[index]].as_py())
         path = self.folder / self.locations[index].as_py()
         try:
             return imaging.decode(path.read_bytes(), least_side)
@@ -113,5 +121,5 @@ class Pack:
 
 def _shrink(photos: Photos, side: int, index: int) -> bytes:
     jpeg = io.BytesIO()
-    imaging.resize_short_side(photos.open(index, side), side).save(jpeg, "JPEG", quality=QUALITY)
+    Image.fromarray(resize_short_side(photos.open(index, side), side)).save(jpeg, "JPEG", quality=QUALITY)
     return jpeg.getvalue()

@@ -17,17 +17,20 @@ def resized_side(model: Model) -> int:
     return int(model.size / model.crop_fraction)
 
 
-def resample(photo: Image.Image, height: int, width: int, mode: str = "bicubic") -> np.ndarray:
+def resample(photo: Image.Image | np.ndarray, height: int, width: int, mode: str = "bicubic") -> np.ndarray:
     """uint8 [height, width, 3]. torch's antialiased kernel is Pillow's own, at three times the speed."""
     pixels = torch.from_numpy(np.array(photo))[None].permute(0, 3, 1, 2)
     return F.interpolate(pixels, (height, width), mode=mode, antialias=True)[0].permute(1, 2, 0).contiguous().numpy()
 
 
-def resize(photo: Image.Image, model: Model) -> np.ndarray:
-    side, short = resized_side(model), min(photo.size)
-    if model.squash:
-        return resample(photo, side, side, "bilinear")
+def resize_short_side(photo: Image.Image, side: int) -> np.ndarray:
+    short = min(photo.size)
     return resample(photo, photo.height * side // short, photo.width * side // short)
+
+
+def resize(photo: Image.Image, model: Model) -> np.ndarray:
+    side = resized_side(model)
+    return resample(photo, side, side, "bilinear") if model.squash else resize_short_side(photo, side)
 
 
 def cut_views(photo: Image.Image, model: Model, views: Sequence[str]) -> np.ndarray:
