@@ -87,7 +87,7 @@ def test_every_kind_of_member_answers_a_table_as_the_pipeline_did_with_nothing_e
     assert len(list(project.folder.glob("sheets/*.png"))) == 4
 
 
-@pytest.mark.parametrize("settings", [{"pool": "mean"}, {"backbone": "test_resnet"}])
+@pytest.mark.parametrize("settings", [{}, {"pool": "mean"}, {"backbone": "test_resnet"}])
 def test_a_plain_member_is_a_timm_model(project, settings):
     model = exported(project, *member_settings(views="centre", size=48, crop_fraction=1, **settings))
     stock = timm.create_model(f"local-dir:{model}/members/tiny", pretrained=True).eval()

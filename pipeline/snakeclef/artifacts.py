@@ -5,6 +5,7 @@ import json
 import os
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -99,7 +100,9 @@ class Artifact:
         self.manifest_path.unlink(missing_ok=True)
         facts: dict[str, Any] = {}
         yield facts
-        files = {self._name(file): {"bytes": file.stat().st_size, "digest": file_digest(file)} for file in self.files}
+        with ThreadPoolExecutor() as pool:
+            digests = zip(self.files, pool.map(file_digest, self.files), strict=True)
+        files = {self._name(file): {"bytes": file.stat().st_size, "digest": digest} for file, digest in digests}
         facts["seconds"] = round(facts.get("seconds", 0) + time.monotonic() - started, 2)
         manifest = {"format": FORMAT, "key": self.key, "source": source_digest(self.costly), "files": files}
         write_json(self.manifest_path, manifest | facts)

@@ -85,7 +85,9 @@ def bootstrap(
         first, *other = (score(Tally.of(true, answer, times.astype(float), classes)) for answer in answers)
         return first - sum(other)
 
-    draws = np.random.default_rng(0).multinomial(len(truth), cases.to_numpy() / len(truth), RESAMPLES)
+    rng, case_of_row = np.random.default_rng(0), np.repeat(np.arange(len(cases)), cases)
+    rows = (case_of_row[rng.integers(len(truth), size=len(truth))] for _ in range(RESAMPLES))
+    draws = (np.bincount(drawn, minlength=len(cases)) for drawn in rows)
     value, drawn = measure(cases.to_numpy()), np.array([measure(times) for times in draws])
     low, high = (np.quantile(drawn, [0.025, 0.975]) - drawn.mean() + value).tolist()
     return Estimate(value, low, high)

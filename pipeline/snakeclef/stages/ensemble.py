@@ -1,6 +1,7 @@
 """Stage 6: priors and members become one row of probabilities, and one answer, for each observation."""
 
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from typing import Any
 
@@ -34,9 +35,16 @@ def ensemble(run: Run) -> bool:
         table = result.table.assign(answer=classes[result.table["guess"]], class_id=classes[result.table["label"]])
         keys = ["observation_id", "members", "answer", "confidence"]
         test, held_out = table[table["fold"] == TEST], table[table["fold"] != TEST]
-        write_scores(run.ensemble.files[0], classes, _blocks(test[keys], result, classes))
-        write_scores(run.ensemble.files[1], classes, _blocks(held_out[[*keys, "fold", "class_id"]], result, classes))
-        manifest["held_out"] = _held_out_scores(run, observations, result)
+        with ThreadPoolExecutor() as pool:  # Writing waits for the disk, and scoring does not.
+            written = [
+                pool.submit(write_scores, path, classes, _blocks(rows, result, classes))
+                for path, rows in zip(
+                    run.ensemble.files, (test[keys], held_out[[*keys, "fold", "class_id"]]), strict=True
+                )
+            ]
+            manifest["held_out"] = _held_out_scores(run, observations, result)
+        for file in written:
+            file.result()
         manifest["test_observations_without_photos"] = int((test["members"] == 0).sum())
     say(_describe(manifest["held_out"], manifest["decisions"]["tuned_on"]))
     return True

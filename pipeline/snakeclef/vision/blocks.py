@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from timm.models.vision_transformer import Attention, Block
+from timm.models.vision_transformer import Attention, Block, VisionTransformer
 from torch import Tensor, nn
 
 
@@ -53,6 +53,19 @@ def skip_dropped_work(backbone: nn.Module, compiled: bool) -> bool:
         block.__class__ = SkippingBlock
         block.add_branch = add_branch  # type: ignore[assignment]
     return bool(blocks)
+
+
+class ClassTokenBlock(Block):
+    """A last block for prediction, where the head reads the class token alone."""
+
+    def forward(self, x: Tensor, *_: Any, **__: Any) -> Tensor:
+        x = x[:, :1] + self.ls1(self.attn(self.norm1(x))[:, :1])
+        return x.add(self.ls2(self.mlp(self.norm2(x))))
+
+
+def skip_unread_tokens(backbone: Any) -> None:
+    if type(backbone) is VisionTransformer and backbone.global_pool == "token" and type(backbone.blocks[-1]) is Block:
+        backbone.blocks[-1].__class__ = ClassTokenBlock
 
 
 def suit_attention_to_the_cpu(network: nn.Module) -> None:

@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from snakeclef.errors import InputError
 from snakeclef.settings import Model
 from snakeclef.vision.backbones import classifier_layers, create_backbone
-from snakeclef.vision.blocks import suit_attention_to_the_cpu
+from snakeclef.vision.blocks import skip_unread_tokens, suit_attention_to_the_cpu
 from snakeclef.vision.network import FittedHead, Network, Predictor, Top
 from snakeclef.vision.pim.network import PimNetwork
 
@@ -74,9 +74,12 @@ class _WithoutInitialising(TorchFunctionMode):
 
 
 def with_weights(model: Model, weights: dict[str, Tensor], classes: int, device: torch.device) -> Network:
+    """For prediction only."""
     with _WithoutInitialising():
         network = trained_part(_build(model, classes, load=False), model)
     network.load_state_dict(weights, assign=True)
+    if model.head == "linear":
+        skip_unread_tokens(network.backbone)
     return _placed(network, device)
 
 

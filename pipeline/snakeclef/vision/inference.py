@@ -42,14 +42,13 @@ def infer(
     ):
         for chunk, batches in zip(mine, tickets, strict=True):
             outputs = []
-            for _ in batches:
-                if stopped := machine.stop.is_due():
-                    break
-                pixels = next_batch().to(machine.device, non_blocking=True)
-                with torch.no_grad(), machine.autocast():
-                    output = forward_in_parts(network, pixels.flatten(0, 1))
-                outputs.append(output.unflatten(0, pixels.shape[:2]))
-                bar.update(min(len(pixels) * machine.world.size, bar.total - bar.n))
+            with torch.no_grad(), machine.autocast(keep_casts=True):
+                for _ in batches:
+                    if stopped := machine.stop.is_due():
+                        break
+                    pixels = next_batch().to(machine.device, non_blocking=True)
+                    outputs.append(forward_in_parts(network, pixels.flatten(0, 1)).unflatten(0, pixels.shape[:2]))
+                    bar.update(min(len(pixels) * machine.world.size, bar.total - bar.n))
             if stopped:
                 break
             yield chunk, torch.cat(outputs).float().cpu().numpy()

@@ -49,10 +49,10 @@ class Machine:
         # On a CPU the model needs the cores itself.
         return min(16, max(2, mine - 1)) if self.device.type == "cuda" else mine // 4
 
-    def autocast(self) -> torch.autocast:
-        # Each weight is used once a pass, so a cache of their casts would only cost memory.
+    def autocast(self, keep_casts: bool = False) -> torch.autocast:
+        """`keep_casts` saves time where the block spans several passes, and otherwise only costs memory."""
         reduced = self.precision != "fp32"
-        return torch.autocast(self.device.type, self.dtype if reduced else None, reduced, False)
+        return torch.autocast(self.device.type, self.dtype if reduced else None, reduced, keep_casts)
 
     def compiles(self, seconds_of_work: float) -> bool:
         if self.settings.compile is not None:
