@@ -7,6 +7,7 @@ python benchmarks/yardstick.py --data DIR --answers FILE
 import argparse
 import itertools
 import json
+import os
 import random
 import tempfile
 import time
@@ -117,6 +118,7 @@ def predictions(run: Run, test: pd.DataFrame) -> tuple[dict[str, float], dict[st
 def rows(data: Path, answers: Path) -> list[Row]:
     training, results = [], []
     with tempfile.TemporaryDirectory() as out:
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = out  # so that compiling is paid for
         baseline = stock_seconds(opened("tiny-paper", data, out))
     for seed in SEEDS:
         with tempfile.TemporaryDirectory() as out:  # so that no seed finds another's cache

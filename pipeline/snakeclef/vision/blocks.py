@@ -60,7 +60,7 @@ class ClassTokenBlock(Block):
 
     def forward(self, x: Tensor, *_: Any, **__: Any) -> Tensor:
         x = x[:, :1] + self.ls1(self.attn(self.norm1(x))[:, :1])
-        return x.add(self.ls2(self.mlp(self.norm2(x))))
+        return torch.add(x, self.ls2(self.mlp(self.norm2(x))))
 
 
 def skip_unread_tokens(backbone: Any) -> None:

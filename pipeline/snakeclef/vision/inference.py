@@ -46,7 +46,8 @@ def infer(
                 for _ in batches:
                     if stopped := machine.stop.is_due():
                         break
-                    pixels = next_batch().to(machine.device, non_blocking=True)
+                    with torch.autocast(machine.device.type, enabled=False):  # with no workers, it loads here
+                        pixels = next_batch().to(machine.device, non_blocking=True)
                     outputs.append(forward_in_parts(network, pixels.flatten(0, 1)).unflatten(0, pixels.shape[:2]))
                     bar.update(min(len(pixels) * machine.world.size, bar.total - bar.n))
             if stopped:
