@@ -16,6 +16,7 @@ from snakeclef.tables.synthetic import draw_snake
 from snakeclef.vision.building import create_network
 from snakeclef.vision.explain import look
 from snakeclef.vision.learner import Objective
+from snakeclef.vision.losses import elal
 from snakeclef.vision.optimiser import create_optimiser
 
 FAMILIES = {
@@ -31,7 +32,7 @@ FAMILIES = {
 def assert_every_parameter_learns(model, compiled=False, checkpointing=False):
     network = create_network(model, 5, CPU)
     network.backbone.set_grad_checkpointing(checkpointing)
-    objective = Objective(network, torch.zeros(5))
+    objective = Objective(network, elal)
     objective = torch.compile(objective, backend="eager", fullgraph=True, dynamic=False) if compiled else objective
     objective(torch.randn(3, 3, model.size, model.size), torch.eye(5)[:3], torch.ones(3)).backward()
     trained = {name: parameter for name, parameter in network.named_parameters() if parameter.requires_grad}

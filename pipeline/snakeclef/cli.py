@@ -17,6 +17,7 @@ SYSTEM_FAILURES = {
     "Disk quota exceeded": "The disk quota is used up: make room.",
     "CUDA out of memory": "A card is full: free it, or choose a smaller size or backbone.",
     "closed by peer": "Another rank has stopped: see its message.",
+    ": Broken pipe": "Another rank has stopped: see its message.",
     "reset by peer": "Another rank has stopped: see its message.",
 }
 

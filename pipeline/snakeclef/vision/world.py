@@ -4,6 +4,7 @@ import atexit
 import gc
 import logging
 import os
+import signal
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -123,7 +124,9 @@ def launch(processes: int, arguments: Sequence[str], environment: Mapping[str, s
     except SignalException:
         raise Stopped from None
     except ChildFailedError as error:
-        rank, failure = error.get_first_failure()
+        # The others fail within the same instant, and cannot say that one was killed.
+        killed = [failed for failed in error.failures.items() if failed[1].exitcode == -signal.SIGKILL]
+        rank, failure = killed[0] if killed else error.get_first_failure()
         raise Reported(rank, failure.exitcode) from None
 
 
