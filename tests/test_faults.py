@@ -10,12 +10,15 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError, ProcessFailure
 
 from helpers import CPU, PAPER_AUGMENTATION, ROOT, finish, member_settings, tiny_model
+from snakeclef.errors import Reported
 from snakeclef.stopping import Stop
 from snakeclef.vision.building import create_network
 from snakeclef.vision.learner import Learner
 from snakeclef.vision.network import Network
+from snakeclef.vision.world import launch
 
 ENDLESS = [*member_settings(epochs=5000), "hardware.processes=2"]
 needs_proc = pytest.mark.skipif(not Path("/proc").exists(), reason="finds processes through Linux's /proc")
@@ -72,6 +75,27 @@ def test_a_ranks_own_error_is_shown(project):
     project.photo("train", 0).unlink()
     assert "changed during the run" in finish(process, expect=2)
     assert not processes(project)
+
+
+@pytest.mark.parametrize(
+    ("exit_codes", "ours", "message"),
+    [
+        ((1, 2), 2, "^$"),
+        ((-15, 2), 2, "^$"),
+        ((-9, 2), 2, "^$"),
+        ((1, -9), 1, "Rank 1 was killed"),
+        ((1, -15), 1, "^$"),
+    ],
+)
+def test_of_ranks_that_fail_at_once_the_cause_is_reported(monkeypatch, exit_codes, ours, message):
+    def fail(_):
+        failures = {rank: ProcessFailure(rank, 0, code, "") for rank, code in enumerate(exit_codes)}
+        raise ChildFailedError("snakeclef", failures)
+
+    monkeypatch.setattr("torch.distributed.run.run", fail)
+    with pytest.raises(Reported, match=message) as raised:
+        launch(2, ["train"], {})
+    assert raised.value.exit_code == ours
 
 
 @needs_proc

@@ -53,7 +53,11 @@ class Identifier:
         if strangers := [type(path).__name__ for path in paths if not isinstance(path, str | os.PathLike)]:
             raise InputError(f"identify takes the paths of photos, a folder or a CSV. Save the {strangers[0]} first.")
         query = self.query(list(map(Path, paths)), metadata, photo_folder)
-        return self.answer_all(query, deadline(began, minutes)) if query.form else self.answer_one(query)
+        if query.form:
+            return self.answer_all(query, deadline(began, minutes))
+        if minutes is not None:
+            raise InputError("minutes is for a folder or a table. One observation's photos are all looked at.")
+        return self.answer_one(query)
 
     def query(self, paths: list[Path], metadata: Mapping[str, object], photo_folder: Location | None) -> Query:
         header, fields = self.exported.description["submission_header"], self.exported.fields

@@ -124,9 +124,10 @@ def launch(processes: int, arguments: Sequence[str], environment: Mapping[str, s
     except SignalException:
         raise Stopped from None
     except ChildFailedError as error:
-        # The others fail within the same instant, and cannot say that one was killed.
-        killed = [failed for failed in error.failures.items() if failed[1].exitcode == -signal.SIGKILL]
-        rank, failure = killed[0] if killed else error.get_first_failure()
+        # The others fail within the same instant for want of their peer, so the time does not tell the cause.
+        causes = InputError.exit_code, -signal.SIGKILL
+        telling = (failed for code in causes for failed in error.failures.items() if failed[1].exitcode == code)
+        rank, failure = next(telling, error.get_first_failure())
         raise Reported(rank, failure.exitcode) from None
 
 
