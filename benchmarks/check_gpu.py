@@ -19,8 +19,8 @@ from safetensors.torch import load_file
 import steps
 from measure import PIPELINE, run_snakeclef
 from snakeclef.errors import Stopped
+from snakeclef.members import Model
 from snakeclef.recipe import load_recipe, recipe_path
-from snakeclef.settings import Model
 from snakeclef.stages.opening import open_run
 from snakeclef.stages.sequence import run_stages
 from snakeclef.stopping import Stop

@@ -3,8 +3,8 @@
 import argparse
 import math
 
+from snakeclef.members import Model
 from snakeclef.recipe import load_recipe, recipe_path
-from snakeclef.settings import Model
 
 PHOTOS = 270_251
 SHAPES = {"vit_large": (24, 1024, 16), "vit_huge": (32, 1280, 14)}  # blocks, width, patch

@@ -6,8 +6,9 @@ import time
 
 import torch
 
+from snakeclef.members import Model, Pim
 from snakeclef.recipe import load_recipe, recipe_path
-from snakeclef.settings import Hardware, Model, Pim
+from snakeclef.settings import Hardware
 from snakeclef.stopping import Stop
 from snakeclef.vision.batching import Batching, Position, steps
 from snakeclef.vision.building import create_network

@@ -12,8 +12,9 @@ import torch
 
 import stock
 from measure import Row
+from snakeclef.members import Model
 from snakeclef.recipe import load_recipe, recipe_path
-from snakeclef.settings import Hardware, Model
+from snakeclef.settings import Hardware
 from snakeclef.stopping import Stop
 from snakeclef.vision.batching import Batching, Position, steps
 from snakeclef.vision.building import create_network

@@ -10,7 +10,7 @@ from timm.optim import create_optimizer_v2
 from timm.scheduler import CosineLRScheduler
 from torchvision import transforms
 
-from snakeclef.settings import Model
+from snakeclef.members import Model
 
 
 class Photos(torch.utils.data.Dataset):

@@ -1,19 +1,19 @@
-"""Rewrite the reference in recipes.md from the types in settings.py."""
+"""Rewrite the reference in recipes.md from the types in settings.py and members.py."""
 
 import json
 from pathlib import Path
 
-from snakeclef import settings
+from snakeclef import members, settings
 
 PAGE = Path(__file__).with_name("recipes.md")
 HEADING = "## Every setting\n"
 SECTIONS = {
     "[data]": settings.Data,
     "[folds]": settings.Folds,
-    "[members.NAME]": settings.Model,
-    "[[members.NAME.phases]]": settings.Phase,
-    "[members.NAME.pim]": settings.Pim,
-    "[members.NAME], outside": settings.Outside,
+    "[members.NAME]": members.Model,
+    "[[members.NAME.phases]]": members.Phase,
+    "[members.NAME.pim]": members.Pim,
+    "[members.NAME], outside": members.Outside,
     "[priors]": settings.Priors,
     "[decisions]": settings.Deciding,
     "[hardware]": settings.Hardware,
@@ -21,7 +21,7 @@ SECTIONS = {
 
 
 def page() -> str:
-    lines = ["\n`python docs/settings_table.py` writes this part from `pipeline/snakeclef/settings.py`."]
+    lines = ["\n`python docs/settings_table.py` writes this part from `settings.py` and `members.py`."]
     for title, section in SECTIONS.items():
         lines += [f"\n### `{title}`\n", "| setting | default | meaning |", "|---|---|---|"]
         for name, field in section.model_fields.items():

@@ -11,7 +11,8 @@ import torch
 from safetensors.torch import load_file
 
 from snakeclef.cli import main
-from snakeclef.settings import Hardware, Model
+from snakeclef.members import Model
+from snakeclef.settings import Hardware
 from snakeclef.stopping import Stop
 from snakeclef.tables.snakeclef import HERPMAPPER, INATURALIST, TEST, TEST_2023, TRAIN, VALIDATION
 from snakeclef.tables.synthetic import TEST_ROOT, TRAIN_ROOT

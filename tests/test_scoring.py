@@ -8,6 +8,7 @@ import pytest
 from numpy.testing import assert_allclose
 from sklearn.metrics import f1_score, precision_recall_fscore_support
 
+from snakeclef.members import Outside
 from snakeclef.scoring.analysis import by_species, least_sure_confidence
 from snakeclef.scoring.decisions import Decisions, Rule, best_for_macro_f1, expected_venom_costs
 from snakeclef.scoring.ensemble import combine
@@ -15,7 +16,7 @@ from snakeclef.scoring.metrics import Tally, bootstrap, class_scores, venom_scor
 from snakeclef.scoring.observations import PARTS, TEST, Observations, Source
 from snakeclef.scoring.priors import Prior, count_observations
 from snakeclef.scoring.smoothing import Cells, Smoothing, log_likelihoods
-from snakeclef.settings import Outside, Priors
+from snakeclef.settings import Priors
 
 CLASSES = pd.Index(["3", "20", "100"])
 TRAIN = pd.DataFrame(

@@ -7,13 +7,14 @@ import pandas as pd
 import pytest
 from scipy.optimize import approx_fprime
 
+from snakeclef.members import Outside
 from snakeclef.scoring import tuning
 from snakeclef.scoring.decisions import Decisions, Rule
 from snakeclef.scoring.ensemble import combine
 from snakeclef.scoring.metrics import Tally, venom_scores
 from snakeclef.scoring.observations import PARTS, TEST, Observations, Source
 from snakeclef.scoring.priors import Prior, count_observations
-from snakeclef.settings import Outside, Priors
+from snakeclef.settings import Priors
 
 NO_RANGES = pd.DataFrame({"code": [], "class_id": []})
 

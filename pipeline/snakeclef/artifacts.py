@@ -19,7 +19,7 @@ FORMAT = 1
 PACKAGE = Path(__file__).parent
 # Larger files are compared by size alone, so that a rerun with nothing to do is quick.
 REHASH_BYTES = 2**24
-ALSO_COSTLY = ("imaging.py", "settings.py", "scoring/heads.py", "stages/training.py", "stages/predicting.py")
+ALSO_COSTLY = ("imaging.py", "members.py", "scoring/heads.py", "stages/training.py", "stages/predicting.py")
 
 State = Literal["up to date", "not made", "inputs changed", "code changed", "to be redone"]
 

@@ -11,7 +11,8 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from snakeclef.errors import InputError
-from snakeclef.settings import Model, Outside, Recipe
+from snakeclef.members import Model, Outside
+from snakeclef.settings import Recipe
 
 BUILT_IN = Path(__file__).with_name("recipes")
 FILE_SETTINGS = ("file", "weights", "scores", "venom")

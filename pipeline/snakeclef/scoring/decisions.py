@@ -6,8 +6,9 @@ from typing import Literal, Self
 
 import numpy as np
 
+from snakeclef.members import Model, Outside
 from snakeclef.scoring.metrics import VENOM_COSTS
-from snakeclef.settings import Model, Objective, Outside, Priors
+from snakeclef.settings import Objective, Priors
 
 Column = float | np.ndarray  # one value, or [observations, 1]
 # The power of class size that makes a member's logits a posterior. Another's loss is not known.

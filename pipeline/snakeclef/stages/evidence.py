@@ -10,11 +10,11 @@ import pandas as pd
 
 from snakeclef.console import some
 from snakeclef.errors import InputError
+from snakeclef.members import Outside
 from snakeclef.scoring.decisions import Decisions
 from snakeclef.scoring.observations import PARTS, TEST, Observations, Source
 from snakeclef.scoring.priors import Prior
 from snakeclef.scoring.tuning import tune
-from snakeclef.settings import Outside
 from snakeclef.stages.run import Run
 from snakeclef.tables.scores import check_columns, read_keys, read_scores
 

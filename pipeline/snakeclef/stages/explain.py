@@ -9,8 +9,8 @@ import numpy as np
 from snakeclef import imaging
 from snakeclef.console import say
 from snakeclef.errors import InputError
+from snakeclef.members import Model
 from snakeclef.scoring.heads import head_choices
-from snakeclef.settings import Model
 from snakeclef.stages.exported import DESCRIPTION, Exported
 from snakeclef.stages.job import weights_artifact
 from snakeclef.stages.looking import viewers

@@ -12,6 +12,7 @@ import pandas as pd
 from snakeclef.artifacts import FORMAT
 from snakeclef.console import disk, say
 from snakeclef.errors import InputError
+from snakeclef.members import Outside
 from snakeclef.pages.card import model_card
 from snakeclef.scoring.ablation import subsets
 from snakeclef.scoring.analysis import least_sure_confidence
@@ -19,7 +20,6 @@ from snakeclef.scoring.decisions import Rule
 from snakeclef.scoring.ensemble import combine
 from snakeclef.scoring.observations import Observations
 from snakeclef.scoring.tuning import draw_sample
-from snakeclef.settings import Outside
 from snakeclef.stages.evidence import decide, gather, priors_by_fold
 from snakeclef.stages.exported import CARD, COUNTS, DESCRIPTION
 from snakeclef.stages.run import Run

@@ -12,9 +12,10 @@ import pandas as pd
 
 from snakeclef.artifacts import check_format
 from snakeclef.errors import InputError
+from snakeclef.members import Model
 from snakeclef.scoring.decisions import Decisions, Rule
 from snakeclef.scoring.priors import Prior
-from snakeclef.settings import Model, Priors
+from snakeclef.settings import Priors
 from snakeclef.tables.scores import read_small_table
 
 DESCRIPTION, COUNTS, CARD = "model.json", "priors.parquet", "README.md"

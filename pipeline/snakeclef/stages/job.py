@@ -10,7 +10,7 @@ import pandas as pd
 
 from snakeclef.artifacts import Artifact, fingerprint
 from snakeclef.errors import InputError
-from snakeclef.settings import Model
+from snakeclef.members import Model
 from snakeclef.tables.dataset import table_digest
 from snakeclef.workspace import Workspace
 

@@ -12,9 +12,10 @@ import pandas as pd
 
 from snakeclef.console import progress
 from snakeclef.errors import Stopped
+from snakeclef.members import Model
 from snakeclef.scoring.heads import head_choices
 from snakeclef.scoring.observations import Source
-from snakeclef.settings import Hardware, Model
+from snakeclef.settings import Hardware
 from snakeclef.stages.exported import Exported
 from snakeclef.stopping import Stop
 from snakeclef.tables.queries import Query

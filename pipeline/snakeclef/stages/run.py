@@ -12,7 +12,8 @@ import pandas as pd
 from snakeclef.artifacts import Artifact, file_digest, fingerprint
 from snakeclef.console import is_first_rank
 from snakeclef.errors import InputError
-from snakeclef.settings import Model, Outside, Recipe
+from snakeclef.members import Model, Outside
+from snakeclef.settings import Recipe
 from snakeclef.stages.host import has_bf16_cpu, visible_gpus
 from snakeclef.stages.job import Job
 from snakeclef.stopping import Stop

@@ -2,7 +2,7 @@
 
 from snakeclef.artifacts import FORMAT
 from snakeclef.console import is_first_rank
-from snakeclef.settings import Outside
+from snakeclef.members import Outside
 from snakeclef.stages.evidence import open_outside
 from snakeclef.stages.ranks import begin_redo, hand_over_to_torchrun, wait_for_all_ranks, warn_of_older_code
 from snakeclef.stages.run import Run

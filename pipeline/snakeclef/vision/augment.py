@@ -19,7 +19,7 @@ from timm.data.random_erasing import RandomErasing
 from timm.data.transforms import RandomResizedCropAndInterpolation
 from torch import Tensor
 
-from snakeclef.settings import Model
+from snakeclef.members import Model
 from snakeclef.vision.views import cut_views, resample, resize
 
 cv2.setNumThreads(0)  # the loader's processes are the parallelism

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from snakeclef.console import some
 from snakeclef.errors import InputError
-from snakeclef.settings import Model
+from snakeclef.members import Model
 
 HEAD_STD = 2e-5
 SHAPING = ("img_size", "global_pool")

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from snakeclef.errors import InputError
-from snakeclef.settings import Model
+from snakeclef.members import Model
 from snakeclef.vision.backbones import classifier_layers, create_backbone
 from snakeclef.vision.blocks import skip_unread_tokens, suit_attention_to_the_cpu
 from snakeclef.vision.network import FittedHead, Network, Predictor, Top

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from timm.models._hub import save_config_for_hf
 
-from snakeclef.settings import Model
+from snakeclef.members import Model
 from snakeclef.vision.building import with_weights
 from snakeclef.vision.network import Network
 from snakeclef.vision.weights import load_weights, save_weights

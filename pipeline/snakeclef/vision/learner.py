@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from snakeclef.settings import Model
+from snakeclef.members import Model
 from snakeclef.vision.augment import erase_and_mix, seed_globals
 from snakeclef.vision.batching import Step
 from snakeclef.vision.blocks import skip_dropped_work

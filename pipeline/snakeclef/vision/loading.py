@@ -13,7 +13,7 @@ import pandas as pd
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from snakeclef.settings import Model
+from snakeclef.members import Model
 from snakeclef.stopping import SIGNALS
 from snakeclef.vision.machine import Machine
 from snakeclef.vision.photos import Pack, Photos

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from snakeclef.settings import Model
+from snakeclef.members import Model
 
 # logits, soft targets: [..., classes] -> [...]
 Loss = Callable[[Tensor, Tensor], Tensor]

@@ -7,7 +7,7 @@ from timm.optim import create_optimizer_v2, param_groups_layer_decay
 from torch import nn
 from torch.optim import Optimizer
 
-from snakeclef.settings import Model
+from snakeclef.members import Model
 from snakeclef.vision.network import Network
 
 TRANSFORMER_LAYER_DECAY = 0.75

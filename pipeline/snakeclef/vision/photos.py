@@ -18,7 +18,7 @@ from snakeclef import imaging
 from snakeclef.artifacts import FORMAT, fingerprint
 from snakeclef.console import progress
 from snakeclef.errors import InputError, Stopped
-from snakeclef.settings import Model
+from snakeclef.members import Model
 from snakeclef.stopping import Stop
 from snakeclef.vision.views import resize_short_side
 from snakeclef.vision.world import cores

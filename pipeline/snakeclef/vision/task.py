@@ -8,7 +8,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from snakeclef.settings import Model
+from snakeclef.members import Model
 
 
 @dataclass(frozen=True)

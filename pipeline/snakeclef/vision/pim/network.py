@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from snakeclef.errors import InputError
-from snakeclef.settings import Model, Pim
+from snakeclef.members import Model, Pim
 from snakeclef.vision.losses import Loss
 from snakeclef.vision.network import Network
 from snakeclef.vision.pim.combiner import GraphCombiner, MlpCombiner, SumCombiner
