@@ -1,20 +1,26 @@
+import io
+import itertools
 import subprocess
 import sys
 
 import numpy as np
 import pytest
 import torch
-from PIL import Image
-from timm.data import Mixup, create_transform
+from PIL import ExifTags, Image
+from timm.data import Mixup, create_transform, rand_augment_transform
 from torchvision import transforms
 
 from helpers import PAPER_AUGMENTATION, ROOT, machine, tiny_model
+from snakeclef import imaging
 from snakeclef.vision.augment import PhotoAugmentation, erase_and_mix, seed_globals
 from snakeclef.vision.loading import TrainingItems, loading
 from snakeclef.vision.losses import soft_targets
+from snakeclef.vision.randaugment import create_randaugment
 from snakeclef.vision.views import cut_views
 
 PHOTO = Image.fromarray(np.random.default_rng(0).integers(0, 255, (50, 70, 3), np.uint8))
+TURNED = Image.Exif()
+TURNED[ExifTags.Base.Orientation] = 6
 
 
 def test_draws_follow_seed_epoch_and_photo_whatever_the_workers():
@@ -83,6 +89,31 @@ def test_a_photo_is_augmented_as_timm_does_it_on_pillow(interpolation):
         errors.append(np.abs(stock(photo).permute(1, 2, 0).int().numpy() - ours(photo, 0, index)).mean())
     assert np.mean(errors) < 0.5
     assert max(errors) < 5
+
+
+@pytest.mark.parametrize("policy", ["rand-m9-mstd0.5-inc1", "rand-m3-mstd3", "rand-m0"])
+def test_each_randaugment_operation_is_timms(policy):
+    photo = PHOTO.resize((9, 9)).resize((64, 64), Image.Resampling.BICUBIC)
+    stock = rand_augment_transform(policy, {"img_mean": (9, 99, 199), "interpolation": Image.Resampling.BILINEAR})
+    ours = create_randaugment(tiny_model(randaugment=policy, interpolation="bilinear"), (9, 99, 199))
+    for (theirs, mine), seed in itertools.product(zip(stock.ops, ours.ops, strict=True), range(8)):
+        seed_globals(seed)
+        expected = np.asarray(theirs(photo), int)
+        seed_globals(seed)
+        errors = np.abs(expected - mine(np.array(photo)))
+        # A warp also differs along the edge of its fill.
+        is_warp = theirs.name.startswith(("Rotate", "Shear", "Translate"))
+        assert (np.quantile(errors, 0.93) if is_warp else errors.max()) <= 1, theirs.name
+
+
+@pytest.mark.parametrize("saved", [{}, {"progressive": True}, {"subsampling": 0}, {"exif": TURNED}])
+def test_a_crop_that_stops_decoding_early_has_the_same_pixels(saved):
+    PHOTO.resize((150, 101), Image.Resampling.NEAREST).save(jpeg := io.BytesIO(), "JPEG", **saved)
+    whole, rng = imaging.decode(jpeg.getvalue()), np.random.default_rng(0)
+    for bottom in range(1, whole.height + 1):
+        box = rng.integers(50), rng.integers(bottom), rng.integers(50, 101), bottom
+        crop = imaging.crop(imaging.decode(jpeg.getvalue(), lazily=True), *box)
+        np.testing.assert_array_equal(crop, whole.crop(box))
 
 
 def test_the_pair_is_the_centre_and_the_mirrored_whole():

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 import pillow_heif
-from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
+from PIL.JpegImagePlugin import JpegImageFile
 
 MAX_PIXELS = 250_000_000
 # No format that runs a helper program (EPS) is opened.
@@ -35,11 +36,17 @@ def open_photo(content: bytes) -> Image.Image:
     return photo
 
 
-def decode(content: bytes, least_side: int | None = None) -> Image.Image:
-    """An upright 8-bit RGB photo. With `least_side`, a JPEG may be decoded smaller, but not below that."""
+def decode(content: bytes, least_side: int | None = None, lazily: bool = False) -> Image.Image:
+    """An upright 8-bit RGB photo. With `least_side`, a JPEG may be decoded smaller, but not below that.
+
+    `lazily` leaves a JPEG that needs no change undecoded until its pixels are read, for `crop`.
+    """
     photo = open_photo(content)
     if least_side:
         photo.draft(None, (least_side, least_side))
+    is_plain = photo.format == "JPEG" and photo.mode == "RGB"
+    if lazily and is_plain and photo.getexif().get(ExifTags.Base.Orientation, 1) == 1:
+        return photo
     ImageOps.exif_transpose(photo, in_place=True)
     if photo.mode.startswith("I"):  # Pillow's own conversion clips 16-bit grey to white
         levels = np.asarray(photo)
@@ -47,6 +54,14 @@ def decode(content: bytes, least_side: int | None = None) -> Image.Image:
     if photo.has_transparency_data:
         photo = Image.alpha_composite(Image.new("RGBA", photo.size, "white"), photo.convert("RGBA"))
     return photo if photo.mode == "RGB" else photo.convert("RGB")
+
+
+def crop(photo: Image.Image, left: int, top: int, right: int, bottom: int) -> Image.Image:
+    """A JPEG that is not yet decoded is spoilt: its rows below the crop never are."""
+    if isinstance(photo, JpegImageFile) and photo.tile:
+        photo._size = photo.width, bottom
+        photo.tile = [photo.tile[0]._replace(extents=(0, 0, *photo.size))]
+    return photo.crop((left, top, right, bottom))
 
 
 def looks_like_a_photo(path: Path) -> bool:

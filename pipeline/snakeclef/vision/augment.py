@@ -2,9 +2,6 @@
 
 import os
 import random
-from collections.abc import Callable
-from functools import partial
-from typing import Any
 
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # or its import calls PyPI
 
@@ -13,13 +10,14 @@ import cv2
 import numpy as np
 import torch
 from PIL import Image
-from timm.data import rand_augment_transform
 from timm.data.mixup import cutmix_bbox_and_lam
 from timm.data.random_erasing import RandomErasing
 from timm.data.transforms import RandomResizedCropAndInterpolation
 from torch import Tensor
 
+from snakeclef import imaging
 from snakeclef.members import Model
+from snakeclef.vision.randaugment import create_randaugment
 from snakeclef.vision.views import cut_views, resample, resize
 
 cv2.setNumThreads(0)  # the loader's processes are the parallelism
@@ -35,22 +33,6 @@ def seed_globals(*key: int) -> int:
     return seed
 
 
-class _WarpedByOpenCV(Image.Image):
-    """RandAugment's rotations, shears and shifts all end in this method, where Pillow spends most of their time."""
-
-    def transform(self, size: Any, method: Any, data: Any = None, resample: Any = 0, *_: Any, **options: Any) -> Any:
-        matrix = np.reshape(data, (2, 3)).astype(float)
-        matrix[:, 2] += (matrix[:, :2].sum(1) - 1) / 2  # Pillow's pixels have their centres at 0.5
-        flags = cv2.WARP_INVERSE_MAP | (cv2.INTER_CUBIC if resample == Image.Resampling.BICUBIC else cv2.INTER_LINEAR)
-        fill = options["fillcolor"]
-        return Image.fromarray(cv2.warpAffine(np.asarray(self), matrix, size, flags=flags, borderValue=fill))
-
-
-def _warp_by_opencv(operation: Callable[..., Image.Image], photo: Image.Image, *level: float, **options: Any) -> Any:
-    photo.__class__ = _WarpedByOpenCV
-    return operation(photo, *level, **options)
-
-
 class PhotoAugmentation:
     """Random crop, flip, blur and RandAugment: on the loader's side, in uint8."""
 
@@ -59,14 +41,7 @@ class PhotoAugmentation:
         self.steps = [albumentations.RandomCrop(model.size, model.size)] * model.squash
         self.steps.append(albumentations.HorizontalFlip(p=model.flip))
         self.steps += [albumentations.GaussianBlur((5, 5), (0.1, 5), p=model.blur)] * (model.blur > 0)
-        limits = {
-            "translate_const": int(0.45 * model.size),
-            "img_mean": fill,
-            "interpolation": Image.Resampling[model.interpolation.upper()],
-        }
-        self.randaugment = rand_augment_transform(model.randaugment, limits) if model.randaugment else None
-        for operation in self.randaugment.ops if self.randaugment else ():
-            operation.aug_fn = partial(_warp_by_opencv, operation.aug_fn)
+        self.randaugment = create_randaugment(model, fill) if model.randaugment else None
 
     def __call__(self, photo: Image.Image | np.ndarray, epoch: int, index: int) -> np.ndarray:
         """uint8 [size, size, 3]."""
@@ -80,10 +55,7 @@ class PhotoAugmentation:
         for step in self.steps:
             step.set_random_state(*generators)
             pixels = step(image=pixels)["image"]
-        if not self.randaugment:
-            return np.array(pixels)
-        before = Image.fromarray(pixels)
-        return np.array(pixels if (after := self.randaugment(before)) is before else after)
+        return np.require(self.randaugment(pixels) if self.randaugment else pixels, requirements=["C", "W"])
 
     def _crop(self, photo: Image.Image | np.ndarray) -> np.ndarray:
         size, mode = self.model.size, self.model.interpolation
@@ -92,7 +64,9 @@ class PhotoAugmentation:
         top, left, height, width = RandomResizedCropAndInterpolation.get_params(frame, *shape)
         bottom, right = top + max(1, height), left + max(1, width)
         crop = (
-            photo[top:bottom, left:right] if isinstance(photo, np.ndarray) else photo.crop((left, top, right, bottom))
+            photo[top:bottom, left:right]
+            if isinstance(photo, np.ndarray)
+            else imaging.crop(photo, left, top, right, bottom)
         )
         if mode == "bilinear" and max(height, width) <= UNALIASED_SHRINK * size:
             return cv2.resize(np.asarray(crop), (size, size))

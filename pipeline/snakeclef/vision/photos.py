@@ -53,16 +53,16 @@ class Photos:
     def for_training(self, index: int) -> Image.Image | np.ndarray:
         """A shrunk photo is our own plain JPEG, so it can go straight into an array."""
         if self.shrunk is None or self.place_in_shrunk is None or self.place_in_shrunk[index] < 0:
-            return self.open(index)
+            return self.open(index, lazily=True)
         import cv2
 
         jpeg = np.frombuffer(self.shrunk[self.place_in_shrunk[index]].as_buffer(), np.uint8)
         return np.asarray(cv2.imdecode(jpeg, cv2.IMREAD_COLOR_RGB))
 
-    def open(self, index: int, least_side: int | None = None) -> Image.Image:
+    def open(self, index: int, least_side: int | None = None, lazily: bool = False) -> Image.Image:
         path = self.folder / self.locations[index].as_py()
         try:
-            return imaging.decode(path.read_bytes(), least_side)
+            return imaging.decode(path.read_bytes(), least_side, lazily)
         except OSError as error:
             raise InputError(f"{path} changed during the run ({error}). Run the same command again.") from None
 

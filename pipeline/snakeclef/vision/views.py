@@ -19,7 +19,7 @@ def resized_side(model: Model) -> int:
 
 def resample(photo: Image.Image | np.ndarray, height: int, width: int, mode: str = "bicubic") -> np.ndarray:
     """uint8 [height, width, 3]. torch's antialiased kernel is Pillow's own, at three times the speed."""
-    pixels = torch.from_numpy(np.array(photo))[None].permute(0, 3, 1, 2)
+    pixels = torch.from_numpy(np.require(photo, requirements=["C", "W"]))[None].permute(0, 3, 1, 2)
     return F.interpolate(pixels, (height, width), mode=mode, antialias=True)[0].permute(1, 2, 0).contiguous().numpy()
 
 
@@ -46,5 +46,10 @@ def cut_views(photo: Image.Image, model: Model, views: Sequence[str]) -> np.ndar
                 round(share * (room - model.size)) for share, room in zip(PLACES[place], pixels.shape, strict=False)
             )
             crop = pixels[top : top + model.size, left : left + model.size]
-        crops.append(crop[:, ::-1] if view.endswith("-flip") else crop)
+        crops.append(_mirrored(crop) if view.endswith("-flip") else crop)
     return np.stack(crops)
+
+
+def _mirrored(pixels: np.ndarray) -> np.ndarray:
+    """NumPy copies a reversed axis a byte at a time, unless a pixel is one item."""
+    return pixels.view("V3")[:, ::-1].copy().view(np.uint8)
