@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from snakeclef.scoring.priors import Prior
-from snakeclef.tables.reading import UNKNOWN
+from snakeclef.tables.reading import UNKNOWN, places
 
 TEST = -1  # in place of a fold, for test photos
 PARTS = 5  # of the held-out observations, for cross-fitting. The test observations are part number PARTS.
@@ -63,7 +63,7 @@ class Observations:
     @cached_property
     def _places(self) -> list[np.ndarray]:
         """For each source, [photos]: the photo's row in it, or -1."""
-        return [source.file_paths.get_indexer(pd.Index(self.photos["file_path"])) for source in self.sources]
+        return [places(self.photos["file_path"], source.file_paths) for source in self.sources]
 
     @cached_property
     def models(self) -> dict[str, np.ndarray]:

@@ -51,9 +51,11 @@ def ensemble(run: Run) -> bool:
 
 
 def _blocks(keys: pd.DataFrame, result: Ensemble, classes: pd.Index) -> Iterator[Block]:
+    """keys: consecutive rows of the result's table, where the held-out ones come before the test's."""
+    probabilities = result.probabilities[keys.index[0] if len(keys) else 0 :][: len(keys)]
     for start in range(0, max(1, len(keys)), block_rows(classes)):
-        block = keys[start : start + block_rows(classes)]
-        yield block, result.probabilities[block.index]
+        rows = slice(start, start + block_rows(classes))
+        yield keys[rows], probabilities[rows]
 
 
 def _held_out_scores(run: Run, observations: Observations, result: Ensemble) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from snakeclef.scoring.observations import PARTS, TEST, Observations, Source
 from snakeclef.scoring.priors import Prior
 from snakeclef.scoring.tuning import tune
 from snakeclef.stages.run import Run
+from snakeclef.tables.reading import places
 from snakeclef.tables.scores import check_columns, read_keys, read_scores
 
 
@@ -34,7 +35,7 @@ def gather(run: Run, counts: pd.DataFrame, fields: Sequence[str]) -> Observation
     labelled = run.train[run.train["fold"] >= 0]
     scored = np.zeros(len(labelled), bool)
     for source in sources:
-        scored |= source.file_paths.get_indexer(pd.Index(labelled["file_path"])) >= 0
+        scored |= places(labelled["file_path"], source.file_paths) >= 0
     test = run.dataset.test[: 0 if run.held_out_only else None].assign(fold=TEST)
     photos = pd.concat([labelled[scored], test], ignore_index=True)
     photos["label"] = run.dataset.classes.get_indexer(pd.Index(photos["class_id"]))
@@ -62,7 +63,7 @@ def open_outside(run: Run, name: str, member: Outside) -> Source:
         twice = source.file_paths[source.file_paths.duplicated()][0]
         raise InputError(f"{path} has several rows for {twice}. Keep their mean.")
     test = run.dataset.test.loc[run.dataset.test["usable"], "file_path"]
-    absent = test[source.file_paths.get_indexer(pd.Index(test)) < 0]
+    absent = test[places(test, source.file_paths) < 0]
     if len(absent) > run.recipe.data.max_bad_photos * len(test):
         raise InputError(
             f"{path} has no row for {len(absent):,} of the {len(test):,} test photos, such as {absent.iloc[0]}. "

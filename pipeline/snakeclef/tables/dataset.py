@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 
 from snakeclef.console import some
 from snakeclef.errors import InputError
-from snakeclef.tables.reading import plain
+from snakeclef.tables.reading import places, plain
 
 # Columns of the photo table that are not metadata.
 OWN_COLUMNS = (
@@ -124,7 +124,7 @@ def by_photo(folder: Path, layout: str, rows: pd.DataFrame, notes: list[str]) ->
     """
     rows = rows.drop_duplicates(["location", "split", "observation_id"], ignore_index=True)
     is_test, labels = rows["split"] == "test", rows.pop("label")
-    seen = pd.Index(rows["location"][~is_test].unique()).get_indexer(pd.Index(rows["location"][is_test])) >= 0
+    seen = places(rows["location"][is_test], rows["location"][~is_test]) >= 0
     if seen.any():
         raise InputError(
             f"{folder}: {rows['location'][is_test][seen].iloc[0]} is listed for training and for testing. "
@@ -154,8 +154,8 @@ def table_digest(table: pd.DataFrame) -> str:
     for name in table.columns:
         column = table[name]
         if pd.api.types.is_numeric_dtype(column):
-            places, values = pd.factorize(column)
-            cells = pa.array(list(map(str, values.tolist())), pa.large_string()).take(places)
+            codes, values = pd.factorize(column)
+            cells = pa.array(list(map(str, values.tolist())), pa.large_string()).take(codes)
         else:
             cells = pa.table({name: pa.array(column, pa.large_string())})[name].combine_chunks()
         rows = pa.LargeListArray.from_arrays([0, len(cells)], cells)

@@ -7,7 +7,16 @@ import pandas as pd
 
 from snakeclef.errors import InputError
 from snakeclef.tables.copies import components
-from snakeclef.tables.reading import FORMULA, UNKNOWN, as_ids, as_paths, as_spreadsheet_text, read_table, refuse_rows
+from snakeclef.tables.reading import (
+    FORMULA,
+    UNKNOWN,
+    as_ids,
+    as_paths,
+    as_spreadsheet_text,
+    places,
+    read_table,
+    refuse_rows,
+)
 from snakeclef.workspace import atomic
 
 ALWAYS_TRAINS = -1
@@ -79,9 +88,10 @@ def read_folds(path: Path, train: pd.DataFrame) -> np.ndarray:
     table = table.assign(
         file_path=as_paths(table["file_path"]).str.strip(), fold=as_ids(path, table["fold"]).astype(int)
     )
-    table = table.drop_duplicates(["file_path", "fold"])
-    refuse_rows(path, table["file_path"], table["file_path"].duplicated(), "is in two folds. Keep one of its rows")
-    place = pd.Index(table["file_path"]).get_indexer(pd.Index(train["file_path"].str.strip()))
+    first = places(table["file_path"], table["file_path"])
+    twice = table["fold"] != table["fold"].to_numpy()[first]
+    refuse_rows(path, table["file_path"], twice, "is in two folds. Keep one of its rows")
+    place = places(train["file_path"].str.strip(), table["file_path"])
     if (place < 0).any():
         raise InputError(
             f"{path} lacks {(place < 0).sum():,} training photos, such as {train['file_path'][place < 0].iloc[0]}. "

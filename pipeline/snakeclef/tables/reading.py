@@ -4,10 +4,12 @@ import csv
 import io
 import re
 from collections.abc import Mapping, Sequence
-from itertools import islice
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from snakeclef.console import some
 from snakeclef.errors import InputError
@@ -63,7 +65,8 @@ def read_columns(path: Path, required: Columns) -> pd.DataFrame:
     cells = cells.apply(lambda column: column.str.strip())
     cells.index += skipped + 1
     header = cells.iloc[0]
-    table = cells[cells.ne("").any(axis=1) & cells.ne(header).any(axis=1)]
+    suspects = cells[cells[0].isin(["", header[0]])]  # of being empty, or the header again
+    table = cells.drop(suspects.index[suspects.eq("").all(axis=1) | suspects.eq(header).all(axis=1)])
     if table.empty:
         raise InputError(f"{path} has a header and no rows. Fetch or save it again.")
     header = header[header.map(plain) != ""]
@@ -89,6 +92,13 @@ def read_text(path: Path) -> str:
         raise InputError(f"{path}, row {row}: this is not UTF-8 text. Save the file as UTF-8.") from None
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def places(keys: pd.Series, among: pd.Series | pd.Index) -> np.ndarray:
+    """[keys]: the first place of each, or -1. pandas' own lookups turn every string into a Python object."""
+    if keys.empty or among.empty:
+        return np.full(len(keys), -1)
+    return np.asarray(pc.index_in(pa.array(keys), value_set=pa.array(among)).fill_null(-1), int)
 
 
 def refuse_rows(path: Path, column: pd.Series, faulty: pd.Series, complaint: str) -> None:
@@ -142,7 +152,7 @@ def as_spreadsheet_text(column: pd.Series) -> pd.Series:
 def _find_header(path: Path, text: str, required: Columns) -> tuple[int, str]:
     """The lines above the header, and the separator: those that show the most required columns."""
     nearest: tuple[list[str], list[str]] | None = None
-    for number, line in enumerate(islice(io.StringIO(text), HEADER_SEARCH_LINES)):
+    for number, line in enumerate(text.split("\n", HEADER_SEARCH_LINES)[:HEADER_SEARCH_LINES]):
         for separator in sorted(SEPARATORS, key=line.count, reverse=True):
             cells = next(csv.reader([line[: csv.field_size_limit()]], delimiter=separator), [])
             present = {plain(cell) for cell in cells}

@@ -58,7 +58,7 @@ def read_small_table(path: Path) -> pd.DataFrame:
 def read_scores(path: Path, classes: pd.Index, keys: tuple[str, ...] = ("file_path",)) -> Iterator[Block]:
     """Blocks of float32 scores, with their columns in the class map's order whatever the file's is."""
     file = _open(path, [*keys, *_headers(classes)])
-    for batch in file.iter_batches(block_rows(classes), columns=[*keys, *_headers(classes)]):
+    for batch in file.iter_batches(block_rows(classes), columns=[*keys, *_headers(classes)], use_threads=False):
         # Joined by Arrow, which reuses its memory; a fresh NumPy array would fault in every page.
         columns = [
             column if column.type == FLOAT else column.cast(FLOAT, safe=False) for column in batch.columns[len(keys) :]
@@ -89,7 +89,9 @@ def _transposed(values: np.ndarray) -> np.ndarray:
     """NumPy's own copy of a transpose misses the cache on every cell."""
     if values.T.flags.c_contiguous:
         return values.T
-    by_class = np.empty(values.shape[::-1], values.dtype)
+    by_class = np.frombuffer(pa.allocate_buffer(values.nbytes), values.dtype).reshape(
+        values.shape[::-1]
+    )  # reused memory
     for start in range(0, len(values), TRANSPOSE_ROWS):
         by_class[:, start : start + TRANSPOSE_ROWS] = values[start : start + TRANSPOSE_ROWS].T
     return by_class

@@ -19,6 +19,7 @@ from snakeclef.tables.reading import (
     as_metadata,
     as_paths,
     is_blank,
+    places,
     read_table,
     refuse_rows,
 )
@@ -137,7 +138,7 @@ def _labelled(tables: dict[Path, pd.DataFrame]) -> pd.DataFrame:
     parts: list[pd.DataFrame] = []
     for table in reversed(tables.values()):
         for later in parts:
-            table = table[pd.Index(later["file_path"].unique()).get_indexer(pd.Index(table["file_path"])) < 0]
+            table = table[places(table["file_path"], later["file_path"]) < 0]
         parts.insert(0, table)
     return pd.concat(parts)
 
@@ -147,5 +148,5 @@ def _check_test(path: Path, test: pd.DataFrame, train_path: Path, train: pd.Data
         if (field in train) != (field in test):
             lacking = path if field in train else train_path
             raise InputError(f"{lacking} has no column {field}, which the other table has. Add it, or delete both.")
-    in_both = pd.Series(pd.Index(train["file_path"].unique()).get_indexer(pd.Index(test["file_path"])) >= 0, test.index)
+    in_both = pd.Series(places(test["file_path"], train["file_path"]) >= 0, test.index)
     refuse_rows(path, test["file_path"], in_both, "is also in the training table. Delete it from one")
