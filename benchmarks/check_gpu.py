@@ -73,9 +73,12 @@ def close(ours: torch.Tensor, reference: torch.Tensor, tolerance: float, what: s
 
 
 def learnt(folder: Path, out: str) -> torch.Tensor:
+    """Without the refitted head, which moves much further and would hide the rest."""
     (path,) = (folder / out).rglob("weights.safetensors")
     start = create_network(Model(**TOY), 6, torch.device("cpu")).state_dict()
-    return torch.cat([(weight - start[key]).flatten() for key, weight in load_file(path).items()])
+    return torch.cat(
+        [(weight - start[key]).flatten() for key, weight in load_file(path).items() if ".head." not in key]
+    )
 
 
 def precision(_: Path) -> str:

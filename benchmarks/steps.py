@@ -139,8 +139,9 @@ def schedule_rows() -> list[Row]:
         phases, subject = [model.size_in(epoch) for epoch in range(model.epochs)], ours(model, batch, machine, compiled)
         for phase, epochs in Counter(phases).items():
             (cost,) = costs({name: subject(phases.index(phase))}, batch, rounds, machine).values()
-            # The pass that fits the head first is forward only, and is counted as half an epoch.
+            # The passes that fit the head first and last are forward only, and count as half an epoch each.
             epochs += 0.5 * (phase == phases[0] and model.probe is not None)
+            epochs += 0.5 * (phase == phases[-1] and model.refits_head)
             hours["fast"][f"{name} at {phase} px"] = cost.of_a_photo(model) * epochs * PHOTOS / 3600
         del subject
         release()

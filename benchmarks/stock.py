@@ -1,5 +1,7 @@
 """The baseline: a member's recipe, trained and asked with timm's and torchvision's own parts."""
 
+import copy
+
 import numpy as np
 import timm
 import torch
@@ -77,6 +79,12 @@ class Trainer:
         for block in self.network.blocks:
             block.attn.fused_attn = fused
         return self
+
+    def halved(self) -> "Trainer":
+        """For prediction only: with the weights themselves in half precision, as timm's --model-dtype has them."""
+        other = copy.copy(self)
+        other.network = copy.deepcopy(self.network).to(self.dtype)
+        return other
 
     def autocast(self):
         return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)

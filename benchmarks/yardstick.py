@@ -96,23 +96,27 @@ def predictions(run: Run, test: pd.DataFrame) -> tuple[dict[str, float], dict[st
         PhotoFeed(job.task).views(test, job.model.view_names),
     )
 
-    def timed(work):
+    def timed(work, *arguments):
         began = time.perf_counter()
-        return work(), time.perf_counter() - began
+        return work(*arguments), time.perf_counter() - began
 
-    def ten_crops(fused, photos=None):
-        return trainer.attending(fused).ten_crop_logits(job.model, test["path"].tolist()[:photos])
+    def ten_crops(asked, fused, rows):
+        return asked.attending(fused).ten_crop_logits(job.model, test["path"].iloc[rows].tolist())
 
-    fused = min((True, False), key=lambda fused: timed(lambda: ten_crops(fused, 16))[1])
-    theirs, their_seconds = timed(lambda: ten_crops(fused))
-    ours, our_seconds = timed(
-        lambda: np.concatenate([part for _, part in infer(network, items, chunks(len(test)), machine, "")])
-    )
-    logits = {"centre": theirs[:, [CENTRE]], "ten crops": theirs, "ours": ours}
-    return {name: macro_f1(test, values) for name, values in logits.items()}, {
-        "ten crops": their_seconds,
-        "ours": our_seconds,
-    }
+    def our_views(rows):
+        return np.concatenate([part for _, part in infer(network, items, [rows], machine, "")])
+
+    ways = list(itertools.product((trainer, trainer.halved()), (True, False)))
+    way = min(ways, key=lambda way: min(timed(ten_crops, *way, range(8))[1] for _ in range(3)))
+    # In turns, since a shared machine's speed drifts. Loader processes would start anew for each turn.
+    turns = [range(len(test))] if machine.workers else chunks(len(test))
+    sides = zip(*((timed(ten_crops, *way, rows), timed(our_views, rows)) for rows in turns), strict=True)
+    logits, seconds = {}, {}
+    for name, side in zip(("ten crops", "ours"), sides, strict=True):
+        parts, spent = zip(*side, strict=True)
+        logits[name], seconds[name] = np.concatenate(parts), sum(spent)
+    logits["centre"] = logits["ten crops"][:, [CENTRE]]
+    return {name: macro_f1(test, values) for name, values in logits.items()}, seconds
 
 
 def rows(data: Path, answers: Path) -> list[Row]:

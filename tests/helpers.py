@@ -17,6 +17,7 @@ from snakeclef.stopping import Stop
 from snakeclef.tables.snakeclef import HERPMAPPER, INATURALIST, TEST, TEST_2023, TRAIN, VALIDATION
 from snakeclef.tables.synthetic import TEST_ROOT, TRAIN_ROOT
 from snakeclef.tables.venom import VENOM
+from snakeclef.vision.building import create_network
 from snakeclef.vision.machine import Machine
 from snakeclef.vision.world import World, native_precision
 
@@ -57,6 +58,15 @@ def machine(device=CPU, **settings):
 
 def member_settings(**settings):
     return ["--set", *(f"members.tiny.{key}={json.dumps(value)}" for key, value in settings.items())]
+
+
+def assert_near(one, other, **settings):
+    """Against how far training moved them. The refitted head moves much further, and would hide the rest."""
+    start = create_network(tiny_model(**settings), 6, CPU).state_dict()
+    for is_head, tolerance in ((False, 1e-3), (True, 1e-2)):
+        names = [name for name in start if name.startswith("backbone.head.") == is_head]
+        apart, moved = (torch.cat([(one[key] - end[key]).flatten() for key in names]).norm() for end in (other, start))
+        assert apart < tolerance * moved
 
 
 def read_text_table(path):

@@ -116,7 +116,7 @@ def test_a_crop_that_stops_decoding_early_has_the_same_pixels(saved):
         np.testing.assert_array_equal(crop, whole.crop(box))
 
 
-def test_the_pair_is_the_centre_and_the_mirrored_whole():
-    centre, whole = cut_views(PHOTO, model := tiny_model(size=28), model.view_names)
+def test_the_whole_view_is_the_photo_squeezed_into_a_square():
+    centre, whole = cut_views(PHOTO, model := tiny_model(size=28), ("centre", "whole-flip"))
     np.testing.assert_array_equal(centre, cut_views(PHOTO, model, ("centre",))[0])
     np.testing.assert_allclose(whole[:, ::-1], PHOTO.resize((28, 28), Image.Resampling.BICUBIC), atol=2)

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 import torch
 
-from helpers import CPU, ROOT, finish, member_settings, tiny_model
+from helpers import CPU, ROOT, assert_near, finish, member_settings, tiny_model
 from snakeclef.vision.building import create_network
 
 TORCHRUN = "-m", "torch.distributed.run"
@@ -17,13 +17,7 @@ SETTINGS = [*member_settings(views="five-crop"), "hardware.card_batch=4"]
 
 def assert_same_as_one_process(project):
     finish(project.start("-m", "snakeclef", "run", extra=SETTINGS, out="alone"))
-    start = create_network(tiny_model(), 6, CPU).state_dict()
-    alone, many = project.weights("alone"), project.weights()
-
-    def distance(one, other):
-        return torch.cat([(one[name] - other[name]).flatten() for name in start]).norm()
-
-    assert distance(alone, many) < 1e-3 * distance(alone, start)
+    assert_near(project.weights("alone"), project.weights())
     one, other = (pd.read_parquet(project.files("logits.parquet", out)[0]) for out in ("alone", "out"))
     assert one["file_path"].tolist() == other["file_path"].tolist()
     assert one["file_path"].is_unique

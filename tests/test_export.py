@@ -144,6 +144,8 @@ def test_bad_requests_are_refused_and_nothing_is_lost(project):
     assert "not a CSV" in ask(project, photo.parent, "--out", photo, expect=2)
     with pytest.raises(InputError, match="Save the DataFrame"):
         snakeclef.load(model).identify(project.table("test"))
+    with pytest.raises(InputError, match="for a folder or a table"):
+        snakeclef.load(model).identify(photo, minutes=1)
     assert "no country's" in ask(project, photo, "--code", "Atlantis", expect=2)
     assert "no field 'habitat'" in ask(project, photo, "--field", "habitat=forest", expect=2)
     assert "missing" in ask(project, photo, "lost.jpg", expect=2)

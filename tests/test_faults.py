@@ -12,10 +12,9 @@ import pytest
 import torch
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError, ProcessFailure
 
-from helpers import CPU, PAPER_AUGMENTATION, ROOT, finish, member_settings, tiny_model
+from helpers import PAPER_AUGMENTATION, ROOT, assert_near, finish, member_settings
 from snakeclef.errors import Reported
 from snakeclef.stopping import Stop
-from snakeclef.vision.building import create_network
 from snakeclef.vision.learner import Learner
 from snakeclef.vision.network import Network
 from snakeclef.vision.world import launch
@@ -42,12 +41,6 @@ def wait_until(condition, seconds=120):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.1)
-
-
-def assert_near(one, other):
-    start = create_network(tiny_model(), 6, CPU).state_dict()
-    apart, moved = (torch.cat([(one[name] - end[name]).flatten() for name in start]).norm() for end in (other, start))
-    assert apart < 1e-3 * moved
 
 
 def test_fifty_kills_at_random_change_no_byte(project):

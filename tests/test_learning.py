@@ -49,7 +49,8 @@ def test_elal_is_near_logit_adjustment_and_finite_for_an_empty_class():
 
 @pytest.mark.parametrize("loss", ["elal", "cross-entropy"])
 def test_the_loop_learns_as_stock_timm_parts_do(project, loss):
-    job = first_job(project, "folds", loss=loss, layer_decay=0.75, pool="mean", epochs=3, warmup=1 / 3, base_lr=0.02)
+    schedule = {"epochs": 3, "warmup": 1 / 3, "base_lr": 0.02, "layer_decay": 0.75}
+    job = first_job(project, "folds", loss=loss, pool="mean", head_last=False, **schedule)
     job = replace(job, labelled=job.train[:64])
     task, feed = job.task, PhotoFeed(job.task)
     start = create_network(task.model, len(task.classes), CPU)

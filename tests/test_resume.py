@@ -21,9 +21,10 @@ def stop_after(monkeypatch, polls):
 
 def test_a_run_that_is_stopped_again_and_again_ends_bit_for_bit_the_same(project, monkeypatch):
     project.run("run", *RANDOM, out="undisturbed")
-    for stage, polls in [("train", 3), ("train", 6), ("predict", 4)]:
+    for stage, polls in [("train", 3), ("train", 6), ("train", 11), ("predict", 4)]:
         if stage == "predict":
-            assert "resuming in epoch 2" in project.run("train", *RANDOM)
+            assert project.files("features/*.npy")
+            assert "resuming after its last epoch" in project.run("train", *RANDOM)
         assert "progress is saved" in project.run(stage, *RANDOM, stop_after(monkeypatch, polls), expect=1)
     project.run("run", *RANDOM)
     for name in ("weights.safetensors", "logits.parquet", "tiny.csv"):
@@ -83,7 +84,7 @@ def test_a_compiled_run_resumes_and_predicts_uncompiled(project, monkeypatch):
 
 
 def test_an_interrupted_redo_goes_on_where_it_was(project, monkeypatch):
-    folds = member_settings(folds=[0, 1])
+    folds = member_settings(folds=[0, 1], head_last=False)
     project.run("train", *folds)
     project.run("train", "--redo", "train", *folds, stop_after(monkeypatch, 16), expect=1)
     assert "Not trained" in project.refusal("predict", *folds)

@@ -3,17 +3,22 @@
 import copy
 
 import numpy as np
+import pandas as pd
 import pytest
 import timm
 import torch
+from PIL import Image
 from safetensors.torch import load_file
 
-from helpers import CPU, machine, member_settings, tiny_model
+import snakeclef
+from helpers import CPU, machine, member_settings, read_text_table, tiny_model
+from snakeclef.cli import main
 from snakeclef.vision import blocks
 from snakeclef.vision.batching import Batching, Position, steps
-from snakeclef.vision.building import create_network
+from snakeclef.vision.building import create_network, plain_head, restore, set_head
 from snakeclef.vision.learner import Learner
 from snakeclef.vision.losses import seesaw, soft_targets
+from snakeclef.vision.network import Trunk
 
 SECOND = """
 [members.larger]
@@ -23,6 +28,7 @@ size = 48
 epochs = 1
 base_lr = 1e-9
 min_lr = 0
+head_last = false
 """
 
 
@@ -123,8 +129,93 @@ def test_fine_tuning_starts_from_the_head_that_a_frozen_member_ends_with(project
     torch.save(create_network(tiny_model(), 6, CPU).backbone.state_dict(), project.folder / "start.pth")
     shared = {"weights": str(project.folder / "start.pth"), "crop_fraction": 1, "epochs": 1, "min_lr": 0}
     project.run("train", *member_settings(frozen=True, **shared), out="frozen")
-    project.run("train", *member_settings(base_lr=1e-9, **shared))
+    project.run("train", *member_settings(base_lr=1e-9, head_last=False, **shared))
     torch.testing.assert_close(project.weights()["backbone.head.weight"], project.weights("frozen")["weight"])
+
+
+def test_the_last_head_is_the_penalised_optimum_near_the_trained_one(project):
+    project.run("train", *member_settings(head_last=False), out="plain")
+    project.run("train", *member_settings(head_penalty=3))
+    plain, refitted = project.weights("plain"), project.weights()
+    assert {key for key in plain if not plain[key].equal(refitted[key])} == {
+        "backbone.head.weight",
+        "backbone.head.bias",
+    }
+    assert not project.files("features")
+
+    network = timm.create_model("test_vit", img_size=32, num_classes=6).eval()
+    network.load_state_dict({key.removeprefix("backbone."): value for key, value in refitted.items()})
+    rows = project.table("train")[read_text_table(project.files("*seed0.csv")[0])["fold"] != "0"]
+    colours = {name: network.pretrained_cfg[name] for name in ("mean", "std")}
+    centre = timm.data.create_transform(32, crop_pct=0.875, interpolation="bicubic", **colours)
+    images = torch.stack([centre(Image.open(project.photo("train", row))) for row in rows.index])
+    labels = torch.tensor(np.unique(rows["class_id"].astype(int), return_inverse=True)[1])
+    with torch.no_grad():
+        features = network.forward_head(network.forward_features(images), pre_logits=True).double()
+    scale = features.std(0, correction=0) * features.shape[1] ** 0.5
+
+    def slope(weights):
+        weight = weights["backbone.head.weight"].double().requires_grad_()
+        logits = features @ weight.T + weights["backbone.head.bias"] + labels.bincount().log()
+        penalty = 3 / 2 * ((weight - plain["backbone.head.weight"]) * scale).square().sum()
+        (torch.nn.functional.cross_entropy(logits, labels, reduction="sum") + penalty).backward()
+        return weight.grad.norm()
+
+    assert slope(refitted) < 0.02 * slope(plain)
+
+
+@pytest.mark.parametrize(
+    ("backbone", "is_plain"),
+    [
+        *((name, True) for name in ("test_vit", "test_resnet", "test_convnext", "test_efficientnet", "test_nfnet")),
+        *((name, True) for name in ("mobilenetv3_small_050", "dpn48b", "tiny_vit_5m_224")),
+        *((name, False) for name in ("levit_128s", "deit_tiny_distilled_patch16_224", "repvit_m0_9")),
+    ],
+)
+def test_only_a_head_that_is_one_linear_map_is_refitted(backbone, is_plain):
+    network = create_network(tiny_model(backbone=backbone, size=224), 6, CPU).eval()
+    head = plain_head(network)
+    assert bool(head) == is_plain
+    if head:
+        images, head = torch.randn(2, 3, 224, 224), {key: torch.randn_like(value) for key, value in head.items()}
+        set_head(network, head)
+        features = Trunk(network, 0)(images)[:, 0]
+        torch.testing.assert_close(network(images), features @ head["weight"].T + head["bias"], atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("pool", ["default", "mean"])
+def test_merging_tokens_changes_nothing_where_each_has_a_twin(pool, fused):
+    model = tiny_model(size=64, pool=pool, merge_tokens=True)
+    stock = create_network(model, 6, CPU).eval()
+    for weight in stock.parameters():
+        weight.data.normal_(std=0.3)
+    stock.backbone.pos_embed.data.zero_()
+    ours, counts = restore(model, stock.state_dict(), 6, CPU).eval(), []
+    for block in ours.backbone.blocks:
+        block.attn.fused_attn = fused
+        block.register_forward_pre_hook(lambda _, inputs: counts.append(inputs[0].shape[1]))
+    # Each odd patch is a copy of some even one, so the groups differ in size.
+    patches = torch.randn(3, 16, 3, 16, 16)
+    patches[:, 1::2] = patches[:, 2 * torch.randint(8, (8,))]
+    images = torch.nn.functional.fold(patches.flatten(2).mT, 64, 16, stride=16)
+    with torch.no_grad():
+        torch.testing.assert_close(ours(images), stock(images), atol=1e-4, rtol=1e-4)
+    assert counts == [17] * 4 + [9] * 2
+
+
+def test_merging_tokens_predicts_again_with_the_same_weights(project):
+    project.run()
+    assert "Trained" not in project.run("run", *member_settings(merge_tokens=True))
+    one, other = (pd.read_parquet(path).iloc[:, 1:].to_numpy() for path in project.files("logits.parquet"))
+    assert 0 < np.abs(one - other).mean() < 0.5 * one.std()
+
+    model, photo = project.folder / "model", project.photo("test", 0)
+    project.run("export", str(model), *member_settings(merge_tokens=True))
+    (stored,) = project.files("test.parquet")
+    answers = snakeclef.load(model).identify(project.table_path("test"))
+    np.testing.assert_allclose(answers["probability"], pd.read_parquet(stored)["confidence"], atol=1e-3)
+    assert main(["explain", str(model), str(photo), "--out", str(project.folder / "sheets")]) == 0
 
 
 def test_seesaw_by_hand():

@@ -25,7 +25,7 @@ FIVE_CROPS: tuple[View, ...] = ("centre", "top-left", "top-right", "bottom-left"
 VIEW_SETS: dict[str, tuple[str, ...]] = {
     "centre": ("centre",),
     "flip": ("centre", "centre-flip"),
-    "pair": ("centre", "whole-flip"),
+    "pair": ("top-left", "bottom-right-flip"),
     "five-crop": FIVE_CROPS,
     "ten-crop": (*FIVE_CROPS, *(f"{view}-flip" for view in FIVE_CROPS)),
 }
@@ -114,9 +114,11 @@ class Model(Settings):
     tuned_blocks: int = Field(default=0, ge=0)
     """For a frozen ViT: train this many last blocks with the head, on cached tokens."""
     head_penalty: float = Field(default=0.2, gt=0)
-    """The L2 penalty of a head that is fitted on frozen features."""
+    """The L2 penalty of a head that is fitted on fixed features: a frozen member's, and the two below."""
     head_first: bool = True
     """Before fine-tuning, fit a linear head on the frozen features of the weights that it starts from, if any."""
+    head_last: bool = True
+    """After fine-tuning, refit a linear head on the centre views of the training photos, near where it ended."""
 
     epochs: int = Field(default=10, ge=1)
     """Passes over the training photos."""
@@ -179,6 +181,8 @@ class Model(Settings):
     """The views whose logits are averaged: `centre`, `flip`, `pair`, `five-crop`, `ten-crop`, or a list of views."""
     crop_fraction: float = Field(default=0.875, ge=0.25, le=1)
     """For the views, the short side is resized to `size / crop_fraction`."""
+    merge_tokens: bool = False
+    """In prediction, a plain ViT merges half of its patches for its last third. Other backbones ignore it."""
     weight: float = Field(default=1.0, gt=0)
     """The member's weight in the ensemble, and where tuning starts from."""
     max_photos: int | None = Field(default=None, ge=1)
@@ -202,6 +206,8 @@ class Model(Settings):
             raise ValueError("phases need a member that is not frozen, and has a linear head")
         if sum(phase.share for phase in self.phases) > 1 + 1e-9:
             raise ValueError("the phases' shares add up to more than 1")
+        if self.merge_tokens and (self.frozen or self.head == "pim"):
+            raise ValueError("merge_tokens needs a member that is not frozen, and has a linear head")
         if self.start_from and (self.frozen or self.weights):
             raise ValueError("start_from needs a member that is not frozen, and has no weights file")
         if self.frozen and (self.erasing or self.cutmix or self.randaugment or self.blur):
@@ -218,8 +224,11 @@ class Model(Settings):
         has_features = (self.pretrained or self.weights) and not self.start_from
         if self.frozen or self.head == "pim" or not (self.head_first and has_features):
             return None
-        loss = "elal" if self.loss == "seesaw" else self.loss
-        return self.model_copy(update={"size": self.size_in(0), "crop_fraction": 1.0, "loss": loss})
+        return self.model_copy(update={"size": self.size_in(0), "crop_fraction": 1.0})
+
+    @property
+    def refits_head(self) -> bool:
+        return self.head_last and self.head == "linear" and not self.frozen
 
     @property
     def head_names(self) -> tuple[str, ...]:
@@ -244,8 +253,9 @@ class Model(Settings):
 
     def training_settings(self) -> dict[str, Any]:
         """What the weights depend on. Defaults are left out, so that a new setting does not disown old weights."""
-        later = {"folds", "final_fit", "start_from", "views", "weight", "weights", "max_photos", "needs_bf16"}
-        if not (self.frozen or self.squash or self.crop_area == 1):
+        later = {"folds", "final_fit", "start_from", "weights", "max_photos", "needs_bf16"}
+        later |= {"views", "merge_tokens", "weight"}
+        if not (self.frozen or self.squash or self.crop_area == 1 or self.refits_head):
             later.add("crop_fraction")
         settings = self.model_dump(mode="json", exclude_defaults=True, exclude=later | {"pim"})
         pim = self.pim.model_dump(mode="json", exclude_defaults=True, exclude={"predict"})

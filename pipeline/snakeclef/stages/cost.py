@@ -37,6 +37,7 @@ def say_cost(run: Run, jobs: list[Job], trials: dict[str, Trial], machine: Machi
             shrunk[pack.folder] = pack.bytes_to_write()
         if model.probe:
             passes += round(len(first.labelled) * (model.probe.size / model.size) ** 2)
+        passes += sum(len(job.train) for job in mine) * model.refits_head
         theirs = sum(map(_photos_to_train, mine)) * trial.training + passes * trial.inference
         seconds += theirs
         how = _describe(trial.batchings[0], model.batch) if trial.batchings else "a fitted head"

@@ -93,7 +93,7 @@ class Job:
     @cached_property
     def _photos_and_views(self) -> str:
         photos = table_digest(self.to_predict[["file_path", "digest"]])
-        return fingerprint(photos, self.model.view_names, self.model.crop_fraction)
+        return fingerprint(photos, self.model.view_names, self.model.crop_fraction, self.model.merge_tokens)
 
     @property
     def scores(self) -> Artifact:

@@ -14,7 +14,8 @@ from snakeclef.stages.ranks import machine_for
 from snakeclef.stages.run import Run
 from snakeclef.vision import loop
 from snakeclef.vision.backbones import licence
-from snakeclef.vision.features import Features
+from snakeclef.vision.checkpoint import features_beside
+from snakeclef.vision.features import Features, discard_features
 from snakeclef.vision.frozen import CachedFeed, fit_head
 from snakeclef.vision.loading import PhotoFeed
 from snakeclef.vision.machine import Machine
@@ -44,7 +45,8 @@ def train_jobs(run: Run, jobs: list[Job]) -> None:
             if not job.model.fits_head_only:
                 _tune(run, job, trials[job.member], machine, reserved, time.monotonic() - began)
             elif not machine.world.rank:
-                _finish(job, fit_head(job.task, machine.device), machine, {"seconds": time.monotonic() - began})
+                head = fit_head(Features.of(job.task, "centre"), machine.device)
+                _finish(job, head, machine, {"seconds": time.monotonic() - began})
             machine.world.barrier()
             free_memory(machine)
 
@@ -98,6 +100,7 @@ def _finish(job: Job, weights: Weights, machine: Machine, facts: Mapping[str, An
         }
         names = job.labelled.groupby("class_id")["name"].first()
         manifest["class_names"] = {class_id: names.get(class_id) or class_id for class_id in job.classes}
+    discard_features(features_beside(job.checkpoint))
     job.checkpoint.unlink(missing_ok=True)
     shutil.rmtree(job.too_large, ignore_errors=True)
     last = "".join(

@@ -55,7 +55,8 @@ class PhotoAugmentation:
         for step in self.steps:
             step.set_random_state(*generators)
             pixels = step(image=pixels)["image"]
-        return np.require(self.randaugment(pixels) if self.randaugment else pixels, requirements=["C", "W"])
+        pixels = self.randaugment(pixels) if self.randaugment else pixels
+        return np.require(pixels, np.uint8, ["C", "W"])
 
     def _crop(self, photo: Image.Image | np.ndarray) -> np.ndarray:
         size, mode = self.model.size, self.model.interpolation

@@ -58,8 +58,8 @@ def skip_dropped_work(backbone: nn.Module, compiled: bool) -> bool:
 class ClassTokenBlock(Block):
     """A last block for prediction, where the head reads the class token alone."""
 
-    def forward(self, x: Tensor, *_: Any, **__: Any) -> Tensor:
-        x = x[:, :1] + self.ls1(self.attn(self.norm1(x))[:, :1])
+    def forward(self, x: Tensor, attn_mask: Tensor | None = None, *_: Any, **__: Any) -> Tensor:
+        x = x[:, :1] + self.ls1(self.attn(self.norm1(x), attn_mask=attn_mask)[:, :1])
         return torch.add(x, self.ls2(self.mlp(self.norm2(x))))
 
 

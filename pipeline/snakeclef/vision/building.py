@@ -11,6 +11,7 @@ from snakeclef.errors import InputError
 from snakeclef.members import Model
 from snakeclef.vision.backbones import classifier_layers, create_backbone
 from snakeclef.vision.blocks import skip_unread_tokens, suit_attention_to_the_cpu
+from snakeclef.vision.merging import merge_tokens
 from snakeclef.vision.network import FittedHead, Network, Predictor, Top
 from snakeclef.vision.pim.network import PimNetwork
 
@@ -39,6 +40,14 @@ def _placed(network: Network, device: torch.device) -> Network:
 
 def trained_part(network: Network, model: Model) -> Network:
     return Top(network, model.tuned_blocks) if model.tuned_blocks else network
+
+
+def plain_head(network: Network) -> dict[str, Tensor] | None:
+    """Its weight [classes, width] and bias, unless the head is more than one linear map of the pooled features."""
+    layer, *others = classifier_layers(network.backbone)
+    if others or not isinstance(layer, nn.Linear | nn.Conv2d) or layer.bias is None:
+        return None
+    return {"weight": layer.weight.detach().flatten(1), "bias": layer.bias.detach()}
 
 
 def set_head(network: Network, head: dict[str, Tensor]) -> None:
@@ -80,6 +89,8 @@ def with_weights(model: Model, weights: dict[str, Tensor], classes: int, device:
     network.load_state_dict(weights, assign=True)
     if model.head == "linear":
         skip_unread_tokens(network.backbone)
+    if model.merge_tokens:
+        merge_tokens(network.backbone)
     return _placed(network, device)
 
 

@@ -26,6 +26,11 @@ class Progress:
         return Position(self.epoch, self.offset)
 
 
+def features_beside(checkpoint: Path) -> Path:
+    """The folder for the features that the last checkpoint's weights give."""
+    return checkpoint.with_name("features")
+
+
 def save_checkpoint(path: Path, progress: Progress, state: dict[str, Any]) -> None:
     with atomic(path) as draft, draft.open("wb") as file:
         torch.save({"format": FORMAT, "progress": asdict(progress), "state": state}, file)

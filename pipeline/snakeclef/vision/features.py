@@ -1,5 +1,6 @@
 """The cache of a frozen backbone's outputs. It sees each photo once, for every fold, epoch and head."""
 
+import shutil
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
@@ -14,7 +15,7 @@ from snakeclef.vision.building import create_network
 from snakeclef.vision.inference import Chunk, chunks, infer
 from snakeclef.vision.loading import PhotoFeed
 from snakeclef.vision.machine import Machine
-from snakeclef.vision.network import Trunk
+from snakeclef.vision.network import Network, Trunk
 from snakeclef.vision.task import Task
 from snakeclef.workspace import atomic
 
@@ -63,7 +64,7 @@ class Features:
             return
         # Chunks are cut from all the photos, so that a resumed run forms the same batches and the same bits.
         work: list[Chunk] = [rows for chunk in chunks(len(photos)) if (rows := [row for row in chunk if lacking[row]])]
-        trunk = Trunk(create_network(self.task.model, len(self.task.classes), machine.device), self.tuned_blocks)
+        trunk = Trunk(self._network(machine), self.tuned_blocks)
         items = PhotoFeed(self.task).views(photos, (self.view,))
         for chunk, outputs in infer(trunk, items, work, machine, f"{self.task.member} features"):
             if not np.abs(outputs).max() < np.finfo(np.float16).max:
@@ -73,6 +74,9 @@ class Features:
             replace(self, tuned_blocks=0)._write(digests, outputs[:, 0, -1].astype(np.float32))
             if self.tuned_blocks:
                 self._write(digests, outputs[:, 0, :-1].astype(np.float16))
+
+    def _network(self, machine: Machine) -> Network:
+        return create_network(self.task.model, len(self.task.classes), machine.device)
 
     def _write(self, digests: list[str], values: np.ndarray) -> None:
         part = np.empty(len(digests), [("digest", "U16"), ("value", values.dtype, values.shape[1:])])
@@ -88,6 +92,26 @@ class Features:
             for row, digest in enumerate(_mapped(path)["digest"].tolist())
         }
         return parts, pd.DataFrame(list(places.values()), pd.Index(list(places), dtype=str))
+
+
+@dataclass(frozen=True)
+class TunedFeatures(Features):
+    """Those of a network that has just been trained. They are kept only so that a stopped pass can go on."""
+
+    network: Network
+    kept_in: Path
+
+    @property
+    def folder(self) -> Path:
+        return self.kept_in
+
+    def _network(self, machine: Machine) -> Network:
+        return self.network
+
+
+def discard_features(folder: Path) -> None:
+    _mapped.cache_clear()
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 @lru_cache(128)  # each map holds a file open

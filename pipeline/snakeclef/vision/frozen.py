@@ -1,4 +1,4 @@
-"""What a frozen member trains on its cached features: a head in seconds, or the last blocks in the usual loop."""
+"""What is trained on cached features: a head in seconds, or a frozen member's last blocks in the usual loop."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,7 +11,6 @@ from torch import Tensor
 from snakeclef.vision.features import Features
 from snakeclef.vision.loading import PhotoFeed, TrainingItems, ViewItems
 from snakeclef.vision.losses import create_loss, soft_targets
-from snakeclef.vision.task import Task
 
 ITERATIONS = 100
 ROWS_AT_ONCE = 16_384
@@ -30,28 +29,34 @@ class CachedFeed(PhotoFeed):
         )
 
 
-def fit_head(task: Task, device: torch.device) -> dict[str, Tensor]:
-    """Penalised logistic regression under the member's loss."""
-    cached = Features.of(task, "centre").rows(task.train)
-    features = torch.from_numpy(np.stack([cached[index] for index in range(len(task.train))])).to(device)
+def fit_head(source: Features, device: torch.device, start: dict[str, Tensor] | None = None) -> dict[str, Tensor]:
+    """Logistic regression under the member's loss, with a penalty on the weights' distance from `start`, or from 0."""
+    task = source.task
+    cached = source.rows(task.train)
+    row = np.dtype((np.float32, cached[0].shape))
+    features = torch.from_numpy(np.fromiter(map(cached.__getitem__, range(len(task.train))), row, len(task.train)))
+    features = features.to(device)
     labels, classes = task.labels(task.train).to(device), len(task.classes)
-    criterion = create_loss(task.model, task.class_sizes.to(device))
+    # Seesaw has no minimum to find.
+    model = task.model.model_copy(update={"loss": "elal"}) if task.model.loss == "seesaw" else task.model
+    criterion = create_loss(model, task.class_sizes.to(device))
     centre, scale = features.mean(0), features.std(0, correction=0).clamp(min=1e-6) * features.shape[1] ** 0.5
     standard = features.sub_(centre).div_(scale)
-    weight = features.new_zeros(classes, features.shape[1], requires_grad=True)
-    bias = features.new_zeros(classes, requires_grad=True)
+    start = start or {"weight": features.new_zeros(classes, features.shape[1]), "bias": features.new_zeros(classes)}
+    anchor = start["weight"] * scale
+    weight, bias = anchor.clone().requires_grad_(), (start["bias"] + start["weight"] @ centre).requires_grad_()
     optimiser = torch.optim.LBFGS([weight, bias], max_iter=ITERATIONS, history_size=10, line_search_fn="strong_wolfe")
 
     def objective() -> float:
         optimiser.zero_grad()
-        penalty = task.model.head_penalty / 2 * weight.square().sum() / len(labels)
+        penalty = model.head_penalty / 2 * (weight - anchor).square().sum() / len(labels)
         penalty.backward()
         total = penalty.item()
         for rows, their_labels in zip(standard.split(ROWS_AT_ONCE), labels.split(ROWS_AT_ONCE), strict=True):
             loss = criterion(rows @ weight.T + bias, soft_targets(their_labels, classes, 0)).sum() / len(labels)
             loss.backward()
             total += loss.item()
-        return total
+        return float(total)
 
     optimiser.step(objective)
     with torch.no_grad():

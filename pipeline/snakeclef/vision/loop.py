@@ -16,8 +16,9 @@ from snakeclef.console import progress as progress_bar
 from snakeclef.console import say
 from snakeclef.errors import CardIsFull, RunError, Stopped
 from snakeclef.vision.batching import Batching, steps
-from snakeclef.vision.building import create_network, set_head, take_over, trained_part
-from snakeclef.vision.checkpoint import Progress, load_checkpoint, save_checkpoint
+from snakeclef.vision.building import create_network, plain_head, set_head, take_over, trained_part
+from snakeclef.vision.checkpoint import Progress, features_beside, load_checkpoint, save_checkpoint
+from snakeclef.vision.features import Features, TunedFeatures, discard_features
 from snakeclef.vision.frozen import fit_head
 from snakeclef.vision.inference import chunks, infer
 from snakeclef.vision.learner import Learner
@@ -55,12 +56,13 @@ def train(
     if batching.checkpointing:
         network.backbone.set_grad_checkpointing()
     learner = Learner(network, model, task.class_sizes, machine, compiled)
-    progress = Progress()
+    progress, features = Progress(), features_beside(checkpoint)
     if checkpoint.exists():
         progress, state = load_checkpoint(checkpoint)
         learner.restore(state)
         del state
-        say(f"{task.name}: resuming in epoch {progress.epoch + 1}, after {progress.offset:,} of its photos")
+        place = f"in epoch {progress.epoch + 1}, after {progress.offset:,} of its photos"
+        say(f"{task.name}: resuming {place if progress.epoch < model.epochs else 'after its last epoch'}")
 
     schedule = photos, model.epochs, model.seed, batching, world.rank, progress.position
     tickets = (ticket for step in steps(*schedule) for ticket in step.tickets)
@@ -95,14 +97,27 @@ def train(
                 bar.set_postfix({"epoch": f"{line['epoch']:.1f}", "loss": f"{line.get('loss', math.nan):.3f}"}, False)
                 if not world.rank:
                     write_text(metrics, "".join(json.dumps(line) + "\n" for line in progress.metrics))
-            if (stopping or saving) and not is_last:
+            if model.refits_head if is_last else stopping or saving:
                 if not world.rank:
+                    discard_features(features)  # another run's, which --redo has left
                     save_checkpoint(checkpoint, progress, learner.state())
                 world.barrier()
                 saved = time.monotonic()
                 if stopping:
                     raise Stopped
+    if model.refits_head:
+        del learner
+        _refit_head(TunedFeatures(task, "centre", 0, network, features), machine)
+        progress.seconds = time.monotonic() - began
     return network, progress
+
+
+def _refit_head(features: TunedFeatures, machine: Machine) -> None:
+    """Only the first rank's weights are stored, so only it fits."""
+    if head := plain_head(features.network):
+        features.fill(features.task.train, machine)
+        if not machine.world.rank:
+            set_head(features.network, fit_head(features, machine.device, head))
 
 
 def _starting_network(task: Task, machine: Machine, is_resumed: bool) -> Network:
@@ -110,7 +125,7 @@ def _starting_network(task: Task, machine: Machine, is_resumed: bool) -> Network
     if task.start and not is_resumed:
         take_over(network, load_weights(task.start, task.classes.tolist()))
     if task.probe and not is_resumed:
-        set_head(network, fit_head(task.probe, machine.device))
+        set_head(network, fit_head(Features.of(task.probe, "centre"), machine.device))
     return network
 
 

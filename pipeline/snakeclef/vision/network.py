@@ -36,7 +36,9 @@ class Network(nn.Module):
 
     def normalise(self, pixels: Tensor) -> Tensor:
         """uint8 [photos, height, width, 3] -> float [photos, 3, height, width], channels last."""
-        return pixels.permute(0, 3, 1, 2).sub(self.mean).div_(self.std)
+        # Over whole rows, since broadcasting along three channels is not vectorised.
+        mean, std = (values.flatten().repeat(pixels.shape[2]) for values in (self.mean, self.std))
+        return pixels.flatten(2).float().sub_(mean).div_(std).view(pixels.shape).permute(0, 3, 1, 2)
 
     def forward(self, images: Tensor) -> Tensor:
         """Logits: [photos, classes], or [photos, heads, classes] where there are several heads."""

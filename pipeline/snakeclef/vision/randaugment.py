@@ -64,9 +64,11 @@ QUICKER: dict[Callable[..., Image.Image], Operation] = {
     auto_augment.shear_y: partial(_warp, lambda shear, _: [[1, 0, 0], [shear, 1, 0]]),
     auto_augment.translate_x_rel: partial(_warp, lambda share, side: [[1, 0, share * side], [0, 1, 0]]),
     auto_augment.translate_y_rel: partial(_warp, lambda share, side: [[1, 0, 0], [0, 1, share * side]]),
-} | {
-    (operation := getattr(auto_augment, name)): partial(_by_table, operation)
-    for name in ("invert", "posterize", "solarize", "solarize_add", "brightness")
+    auto_augment.invert: partial(_by_table, auto_augment.invert),
+    auto_augment.posterize: partial(_by_table, auto_augment.posterize),
+    auto_augment.solarize: partial(_by_table, auto_augment.solarize),
+    auto_augment.solarize_add: partial(_by_table, auto_augment.solarize_add),
+    auto_augment.brightness: partial(_by_table, auto_augment.brightness),
 }
 
 
