@@ -5,6 +5,7 @@ Three outside members score every test photo, and the labelled photos of fold 0 
 
 import argparse
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,9 +17,11 @@ import pycountry
 from measure import Row, Usage, apart, run_script
 from snakeclef.tables.scores import Block, write_scores
 from snakeclef.tables.snakeclef import RANGES, TEST, TRAIN
+from snakeclef.workspace import Workspace
 
 CLASSES = 1572
 LAST_THREE = "05_priors.py", "06_ensemble.py", "07_submit.py"
+AT_ONCE = "5 to 7 at once"
 SIZES = {TRAIN: (270_251, 158_698), TEST: (48_280, 28_431)}  # photos, observations
 RECIPE = '[priors]\nfields = ["country", "code", "endemic"]\n' + "".join(
     f'[members.m{member}]\nscores = "m{member}.parquet"\n' for member in range(3)
@@ -69,7 +72,8 @@ def write_members(folder: Path, all_folds: bool) -> None:
         write_scores(folder / f"m{member}.parquet", pd.Index(map(str, range(CLASSES))), blocks())
 
 
-def measure(kind: str, all_folds: bool = False, scale: float = 1) -> dict[str, Usage]:
+def measure(kind: str, all_folds: bool = False, scale: float = 1, rounds: int = 1) -> dict[str, Usage]:
+    """Stages 5 to 7 are those of the median round."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         apart(write_tables, folder, scale)
@@ -79,16 +83,27 @@ def measure(kind: str, all_folds: bool = False, scale: float = 1) -> dict[str, U
         usages = {"02_folds.py": run_script("02_folds.py", *flags)}
         apart(write_members, folder, all_folds)
         os.sync()
-        return usages | {script: run_script(script, *flags) for script in LAST_THREE}
+        trials = []
+        for _ in range(rounds):
+            for scripts in (LAST_THREE, LAST_THREE[-1:]):  # The last script alone runs the two before it.
+                shutil.rmtree(Workspace(folder).recipes, ignore_errors=True)
+                shutil.rmtree(Workspace(folder).submissions, ignore_errors=True)
+                trials.append({script: run_script(script, *flags) for script in scripts})
+        by_script, at_once = (
+            sorted(theirs, key=lambda trial: sum(usage.seconds for usage in trial.values()))[rounds // 2]
+            for theirs in (trials[::2], trials[1::2])
+        )
+        return usages | by_script | {AT_ONCE: at_once[LAST_THREE[-1]]}
 
 
 def rows() -> list[Row]:
     results = []
     for what, kind, limit in (("the paper's masks", "masks", 10), ("fitted decisions", "smoothed", 60)):
-        usages = measure(kind)
+        usages = measure(kind, rounds=3)
         details = {script: usage._asdict() for script, usage in usages.items()}
         seconds = sum(usages[script].seconds for script in LAST_THREE)
         results.append(Row(f"stages 5 to 7 with {what}", seconds, "s", at_most=limit, details=details))
+        results.append(Row("the same in one process", usages[AT_ONCE].seconds, "s", at_most=limit))
     return results
 
 
@@ -101,8 +116,6 @@ def main() -> None:
     usages = measure(options.kind, options.all_folds, options.scale)
     for script, usage in usages.items():
         print(f"{script:16}{usage.seconds:6.1f} s{usage.peak_gib:6.2f} GiB")
-    seconds, peaks = zip(*usages.values(), strict=True)
-    print(f"{'together':16}{sum(seconds):6.1f} s{max(peaks):6.2f} GiB")
 
 
 if __name__ == "__main__":

@@ -205,16 +205,17 @@ def test_merging_tokens_changes_nothing_where_each_has_a_twin(pool, fused):
 
 
 def test_merging_tokens_predicts_again_with_the_same_weights(project):
-    project.run()
-    assert "Trained" not in project.run("run", *member_settings(merge_tokens=True))
+    merging = *member_settings(merge_tokens=True), "hardware.precision=auto"  # the precision that identify has
+    project.run("run", "--set", merging[-1])
+    assert "Trained" not in project.run("run", *merging)
     one, other = (pd.read_parquet(path).iloc[:, 1:].to_numpy() for path in project.files("logits.parquet"))
     assert 0 < np.abs(one - other).mean() < 0.5 * one.std()
 
     model, photo = project.folder / "model", project.photo("test", 0)
-    project.run("export", str(model), *member_settings(merge_tokens=True))
+    project.run("export", str(model), *merging)
     (stored,) = project.files("test.parquet")
     answers = snakeclef.load(model).identify(project.table_path("test"))
-    np.testing.assert_allclose(answers["probability"], pd.read_parquet(stored)["confidence"], atol=1e-3)
+    np.testing.assert_allclose(answers["probability"], pd.read_parquet(stored)["confidence"], atol=1e-5)
     assert main(["explain", str(model), str(photo), "--out", str(project.folder / "sheets")]) == 0
 
 

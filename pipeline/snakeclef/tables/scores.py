@@ -1,5 +1,6 @@
 """Scores on disk: Parquet, with key columns and then a column for each class, named by its id."""
 
+import math
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -58,13 +59,21 @@ def read_small_table(path: Path) -> pd.DataFrame:
 def read_scores(path: Path, classes: pd.Index, keys: tuple[str, ...] = ("file_path",)) -> Iterator[Block]:
     """Blocks of float32 scores, with their columns in the class map's order whatever the file's is."""
     file = _open(path, [*keys, *_headers(classes)])
-    for batch in file.iter_batches(block_rows(classes), columns=[*keys, *_headers(classes)], use_threads=False):
+    for batch in _batches(file, [*keys, *_headers(classes)], block_rows(classes)):
         # Joined by Arrow, which reuses its memory; a fresh NumPy array would fault in every page.
         columns = [
             column if column.type == FLOAT else column.cast(FLOAT, safe=False) for column in batch.columns[len(keys) :]
         ]
         by_class = pa.concat_arrays(columns).to_numpy(zero_copy_only=False).reshape(len(classes), len(batch))
         yield _keys(batch.select(keys)), by_class.T
+
+
+def _batches(file: pq.ParquetFile, columns: list[str], rows: int) -> Iterator[pa.RecordBatch]:
+    """Of about `rows` at most, and never across two row groups, where Arrow would grow and copy every column."""
+    for group in range(file.num_row_groups):
+        if count := file.metadata.row_group(group).num_rows:
+            size = math.ceil(count / max(1, round(count / rows)))
+            yield from file.iter_batches(size, [group], columns, use_threads=False)
 
 
 def check_columns(path: Path, classes: pd.Index) -> None:
@@ -100,7 +109,7 @@ def _transposed(values: np.ndarray) -> np.ndarray:
 def _open(path: Path, columns: list[str]) -> pq.ParquetFile:
     layout = "Scores are a Parquet file with file_path, then a column of logits for each class, named by its id."
     try:
-        file = pq.ParquetFile(path, pre_buffer=False, buffer_size=2**16)
+        file = pq.ParquetFile(path, pre_buffer=False, buffer_size=2**12)
     except (OSError, pa.ArrowInvalid):
         raise InputError(f"Cannot read {path} as Parquet. {layout}") from None
     schema = file.schema_arrow

@@ -15,7 +15,7 @@ class MergingBlocks(nn.Sequential):
 
     def forward(self, input: Tensor) -> Tensor:
         if input.requires_grad:  # Grad-CAM needs each patch in its place
-            return torch.as_tensor(super().forward(input))
+            return super().forward(input)  # type: ignore[no-untyped-call, no-any-return]
         tokens, blocks, split = input, list(self), int(DEPTH * len(self))
         for block in blocks[:split]:
             tokens = block(tokens)
