@@ -27,6 +27,7 @@ from snakeclef.stopping import Stop
 from snakeclef.tables.synthetic import write_download
 from snakeclef.vision.building import create_network
 from snakeclef.vision.learner import Learner
+from snakeclef.vision.merging import merge_tokens
 from snakeclef.vision.trial import try_member
 
 LIMIT_SECONDS = 580
@@ -72,13 +73,16 @@ def close(ours: torch.Tensor, reference: torch.Tensor, tolerance: float, what: s
     return f"{what} agree to {distance:.2%}"
 
 
-def learnt(folder: Path, out: str) -> torch.Tensor:
-    """Without the refitted head, which moves much further and would hide the rest."""
-    (path,) = (folder / out).rglob("weights.safetensors")
+def same_weights(folder: Path, one: str, other: str, what: str) -> str:
+    """Against how far training moved them. The refitted head moves much further, and would hide the rest."""
     start = create_network(Model(**TOY), 6, torch.device("cpu")).state_dict()
-    return torch.cat(
-        [(weight - start[key]).flatten() for key, weight in load_file(path).items() if ".head." not in key]
-    )
+    weights = [load_file(next((folder / out).rglob("weights.safetensors"))) for out in (one, other)]
+
+    def moves(is_head: bool) -> list[torch.Tensor]:
+        keys = [key for key in start if (".head." in key) == is_head]
+        return [torch.cat([(theirs[key] - start[key]).flatten() for key in keys]) for theirs in weights]
+
+    return f"{close(*moves(False), 0.05, what)}; {close(*moves(True), 0.1, 'their heads')}"
 
 
 def precision(_: Path) -> str:
@@ -110,7 +114,7 @@ def resume(folder: Path) -> str:
         raise SystemExit("the run did not stop")
     except Stopped:
         run_stages(toy_run(folder, "stopped"), ["train"])
-    return close(learnt(folder, "stopped"), learnt(folder, "whole"), 0.05, "resumed and undisturbed weights")
+    return same_weights(folder, "stopped", "whole", "resumed and undisturbed weights")
 
 
 def nccl(folder: Path) -> str:
@@ -132,7 +136,7 @@ def nccl(folder: Path) -> str:
         else:
             subprocess.run([sys.executable, *launcher, PIPELINE / "03_train.py", *flags], check=True)
     what = f"weights from {ranks} ranks by {'NCCL' if cards else 'gloo'} and from one process"
-    return close(learnt(folder, "all"), learnt(folder, "one"), 0.05, what)
+    return same_weights(folder, "all", "one", what)
 
 
 def step_ratio(name: str, sides: list[str]) -> str:
@@ -156,6 +160,28 @@ def step_ratio(name: str, sides: list[str]) -> str:
     return f"{model.backbone}, {batch} at once: {listed}. The aim on an H100 is 1.25x, and 500/s for ViT-L"
 
 
+def merging(_: Path) -> str:
+    """With no positions, the patches of a striped picture have twins, so merging them should change nothing."""
+    machine, model = steps.this_machine(), member("vit-l-384")
+    network = create_network(model, 64, machine.device).eval()
+    torch.nn.init.zeros_(network.backbone.pos_embed)
+    torch.nn.init.normal_(network.backbone.head.weight, std=0.1)
+    images = torch.randn(16, 3, model.size, 1, device=machine.device).repeat(1, 1, 1, model.size)
+
+    def timed() -> tuple[torch.Tensor, float]:
+        with torch.no_grad(), machine.autocast(keep_casts=True):
+            network(images).cpu()
+            began = time.perf_counter()
+            return [network(images) for _ in range(5)][-1].cpu(), time.perf_counter() - began
+
+    plain, plain_seconds = timed()
+    merge_tokens(network.backbone)
+    merged, seconds = timed()
+    return (
+        f"{close(merged, plain, 0.05, 'merged and plain logits')}; merging is {plain_seconds / seconds:.2f}x as quick"
+    )
+
+
 def vit_l(_: Path) -> str:
     return step_ratio("vit-l-384", ["timm", "ours", "ours with skip_dropped"])
 
@@ -164,7 +190,9 @@ def vit_h(_: Path) -> str:
     return step_ratio("vit-h-392", ["timm", "ours"])
 
 
-CHECKS = {check.__name__: check for check in (precision, compilation, batch_search, resume, nccl, vit_l, vit_h)}
+CHECKS = {
+    check.__name__: check for check in (precision, compilation, batch_search, resume, nccl, merging, vit_l, vit_h)
+}
 
 
 def run_apart(name: str, seconds: float) -> tuple[bool, str]:

@@ -16,11 +16,11 @@ def trained_blocks(model: Model) -> int:
     return sum(model.layer_decay ** (blocks - block) >= model.freeze_below for block in range(blocks))
 
 
-def operations(model: Model, size: int) -> float:
+def operations(model: Model, size: int, training: bool = True) -> float:
     """Of one photo. A trained block's backward pass costs twice its forward pass."""
     blocks, width, patch = SHAPES[model.backbone.partition("_patch")[0]]
     tokens = (size // patch) ** 2 + 1
-    return (24 * tokens * width**2 + 4 * tokens**2 * width) * (blocks + 2 * trained_blocks(model))
+    return (24 * tokens * width**2 + 4 * tokens**2 * width) * (blocks + 2 * trained_blocks(model) * training)
 
 
 def estimate(models: list[Model], cards: int, speed: float, bandwidth: float) -> tuple[float, float]:
@@ -30,6 +30,8 @@ def estimate(models: list[Model], cards: int, speed: float, bandwidth: float) ->
         width = SHAPES[model.backbone.partition("_patch")[0]][1]
         parameters, card_batch = 12 * width**2 * trained_blocks(model), max(2, round(model.batch / cards))
         ring = (cards - 1) / cards / bandwidth
+        for size in [model.size_in(0)] * bool(model.probe) + [model.size] * model.refits_head:  # to fit the head
+            seconds += PHOTOS * operations(model, size, training=False) / speed / cards
         for epoch in range(model.epochs):
             step = max(card_batch * operations(model, model.size_in(epoch)) / speed, 8 * parameters * ring)
             seconds += step * PHOTOS / (card_batch * cards)
@@ -42,7 +44,7 @@ def main() -> None:
     parser.add_argument("--rate", type=float, default=350, help="photos/s of ViT-L at 384 px, from check_gpu.py")
     parser.add_argument("--inside", type=float, default=300, help="GB/s between the cards of a node")
     parser.add_argument("--between", type=float, default=50, help="GB/s between nodes")
-    parser.add_argument("--loader", type=float, nargs=2, default=[5.7, 2.4], help="ms a photo for paper and fast")
+    parser.add_argument("--loader", type=float, nargs=2, default=[5.6, 2.3], help="ms a photo for paper and fast")
     options = parser.parse_args()
     recipes = {name: list(load_recipe(recipe_path(name)).models.values()) for name in ("paper", "fast")}
     speed = options.rate * operations(recipes["paper"][0], 384)

@@ -101,13 +101,13 @@ class Trainer:
         self.schedule.step_update(self.steps_taken)
 
     @torch.inference_mode()
-    def ten_crop_logits(self, model: Model, paths, views=slice(None)) -> np.ndarray:
+    def ten_crop_logits(self, model: Model, paths, views=slice(None), workers=0) -> np.ndarray:
         """[photos, views, classes], with the views in torchvision's order: the centre is number 4."""
         self.network.eval()
         logits, photos_at_once = [], 2 if self.device.type == "cpu" else 16
-        for crops, _ in torch.utils.data.DataLoader(
-            Photos(paths, [0] * len(paths), ten_crop_transform(model)), photos_at_once
-        ):
+        photos = Photos(paths, [0] * len(paths), ten_crop_transform(model))
+        loading = {"num_workers": workers, "pin_memory": self.device.type == "cuda"}
+        for crops, _ in torch.utils.data.DataLoader(photos, photos_at_once, **loading):
             crops = crops[:, views]
             with self.autocast():
                 flat = self.network(crops.flatten(0, 1).to(self.device))

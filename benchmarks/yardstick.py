@@ -101,7 +101,8 @@ def predictions(run: Run, test: pd.DataFrame) -> tuple[dict[str, float], dict[st
         return work(*arguments), time.perf_counter() - began
 
     def ten_crops(asked, fused, rows):
-        return asked.attending(fused).ten_crop_logits(job.model, test["path"].iloc[rows].tolist())
+        paths = test["path"].iloc[rows].tolist()
+        return asked.attending(fused).ten_crop_logits(job.model, paths, workers=machine.workers)
 
     def our_views(rows):
         return np.concatenate([part for _, part in infer(network, items, [rows], machine, "")])

@@ -7,8 +7,11 @@ import pandas as pd
 import pytest
 import torch
 
-from helpers import CPU, ROOT, assert_near, finish, member_settings, tiny_model
-from snakeclef.vision.building import create_network
+from helpers import CPU, ROOT, assert_near, finish, machine, member_settings, tiny_model
+from snakeclef.stages.opening import open_run
+from snakeclef.vision.building import create_network, plain_head, restore
+from snakeclef.vision.features import TunedFeatures
+from snakeclef.vision.frozen import fit_head
 
 TORCHRUN = "-m", "torch.distributed.run"
 # Crops and flips follow the photo, so they stay on. Mixup and stochastic depth follow the card's batch.
@@ -21,7 +24,7 @@ def assert_same_as_one_process(project):
     one, other = (pd.read_parquet(project.files("logits.parquet", out)[0]) for out in ("alone", "out"))
     assert one["file_path"].tolist() == other["file_path"].tolist()
     assert one["file_path"].is_unique
-    np.testing.assert_allclose(one.iloc[:, 1:], other.iloc[:, 1:], atol=1e-3)
+    np.testing.assert_allclose(one.iloc[:, 1:], other.iloc[:, 1:], atol=1e-2)  # views are stored in half precision
     pd.testing.assert_frame_equal(project.submission(), project.submission("alone"))
 
 
@@ -88,3 +91,15 @@ def test_gradients_are_exchanged_once_a_step(tmp_path, cards):
         assert exchanges.count(0) == 1
     finally:
         dist.destroy_process_group()
+
+
+def test_every_rank_refits_on_the_batch_statistics_that_are_stored(project):
+    settings = [*member_settings(backbone="test_resnet"), "hardware.processes=2"]
+    finish(project.start("-m", "snakeclef", "train", extra=settings))
+    job = open_run(project.data, str(project.folder / "tiny.toml"), project.folder / "out", settings[1:]).jobs[0]
+    finish(project.start("-m", "snakeclef", "train", extra=[*settings, "members.tiny.head_last=false"], out="plain"))
+    network = restore(job.model, project.weights("plain"), 6, CPU)
+    features = TunedFeatures(job.task, "centre", 0, network, project.folder / "features")
+    features.fill(job.train, machine())
+    alone = fit_head(features, CPU, plain_head(network, 32))["weight"]
+    assert (project.weights()["backbone.fc.weight"] - alone).norm() < 2e-3 * alone.norm()

@@ -70,19 +70,14 @@ def test_a_ranks_own_error_is_shown(project):
     assert not processes(project)
 
 
+@pytest.mark.parametrize("order", [1, -1])
 @pytest.mark.parametrize(
     ("exit_codes", "ours", "message"),
-    [
-        ((1, 2), 2, "^$"),
-        ((-15, 2), 2, "^$"),
-        ((-9, 2), 2, "^$"),
-        ((1, -9), 1, "Rank 1 was killed"),
-        ((1, -15), 1, "^$"),
-    ],
+    [((1, 2), 2, "^$"), ((-9, 2), 2, "^$"), ((1, -9), 1, "signal 9"), ((1, -11), 1, "signal 11"), ((1, -15), 1, "^$")],
 )
-def test_of_ranks_that_fail_at_once_the_cause_is_reported(monkeypatch, exit_codes, ours, message):
+def test_of_ranks_that_fail_at_once_the_cause_is_reported(monkeypatch, exit_codes, ours, message, order):
     def fail(_):
-        failures = {rank: ProcessFailure(rank, 0, code, "") for rank, code in enumerate(exit_codes)}
+        failures = {rank: ProcessFailure(rank, 0, code, "") for rank, code in enumerate(exit_codes[::order])}
         raise ChildFailedError("snakeclef", failures)
 
     monkeypatch.setattr("torch.distributed.run.run", fail)

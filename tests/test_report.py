@@ -30,7 +30,7 @@ def test_the_page_in_a_browser(project):
     if not browser:
         pytest.skip("needs Chromium")
     rename_species(project, lambda class_id: HOSTILE + class_id)
-    project.run()
+    project.run("run", *member_settings(head_last=False))  # so that it makes mistakes to show
     page = project.files("tiny.html")[0].read_text()
     assert not re.search(r'(src|href)="(?!data:)', page)
     (project.folder / "probe.html").write_text(re.sub(r"<meta http-equiv.*>", "", page) + PROBE)
@@ -49,7 +49,7 @@ def test_the_page_in_a_browser(project):
 
 def test_the_reports_figures_follow_from_the_held_out_answers(project):
     rename_species(project, lambda class_id: f"=1+{class_id}")
-    project.run("run", *member_settings(folds=[0, 1]))
+    project.run("run", *member_settings(folds=[0, 1], head_last=False))
     held_out, report = pd.read_parquet(project.files("held_out.parquet")[0]), project.report()
     f1 = f1_score(held_out["class_id"], held_out["answer"], average="macro")
     assert report["held_out"]["ensemble"]["macro_f1"] == pytest.approx(f1)

@@ -17,6 +17,7 @@ from snakeclef.scoring.observations import PARTS, TEST, Observations, Source
 from snakeclef.scoring.priors import Prior, count_observations
 from snakeclef.scoring.smoothing import Cells, Smoothing, log_likelihoods
 from snakeclef.settings import Priors
+from snakeclef.tables.scores import read_scores
 
 CLASSES = pd.Index(["3", "20", "100"])
 TRAIN = pd.DataFrame(
@@ -204,3 +205,14 @@ def test_sure_starts_where_the_precision_is_met_and_a_lucky_few_are_not_enough()
     # The first 50 are right, so 51 / (52 + k) passes 0.9 up to k = 4 wrong ones more.
     assert least_sure_confidence(confidence, np.arange(101) < 50, 0.9) == confidence[53]
     assert least_sure_confidence(confidence, np.arange(101) < 5, 0.9) is None
+
+
+@pytest.mark.parametrize("group_rows", [1, 7, 12, 31, 100])
+def test_scores_are_read_whole_and_in_blocks_of_their_own_size_from_any_row_groups(tmp_path, monkeypatch, group_rows):
+    monkeypatch.setattr("snakeclef.tables.scores.BLOCK_CELLS", 20 * 3)
+    values, classes = np.random.default_rng(0).random((100, 3), np.float32), pd.Index(["a", "b", "c"])
+    table = pd.DataFrame(values, columns=classes).assign(file_path=list(map(str, range(100))))
+    table.to_parquet(tmp_path / "scores.parquet", row_group_size=group_rows)
+    blocks = [block for _, block in read_scores(tmp_path / "scores.parquet", classes)]
+    np.testing.assert_array_equal(np.concatenate(blocks), values)
+    assert all(10 <= len(block) <= 30 for block in blocks[:-1])

@@ -165,22 +165,46 @@ def test_the_last_head_is_the_penalised_optimum_near_the_trained_one(project):
 
 
 @pytest.mark.parametrize(
-    ("backbone", "is_plain"),
+    ("backbone", "is_plain", "takes_one"),
     [
-        *((name, True) for name in ("test_vit", "test_resnet", "test_convnext", "test_efficientnet", "test_nfnet")),
-        *((name, True) for name in ("mobilenetv3_small_050", "dpn48b", "tiny_vit_5m_224")),
-        *((name, False) for name in ("levit_128s", "deit_tiny_distilled_patch16_224", "repvit_m0_9")),
+        *((name, True, True) for name in ("test_vit", "test_resnet", "test_convnext", "test_efficientnet", "dpn48b")),
+        ("deit_tiny_distilled_patch16_224", False, True),
+        *((name, False, False) for name in ("levit_128s", "efficientvit_m0", "shvit_s1")),
     ],
 )
-def test_only_a_head_that_is_one_linear_map_is_refitted(backbone, is_plain):
+def test_a_fitted_head_goes_only_where_it_gives_its_own_logits(backbone, is_plain, takes_one):
     network = create_network(tiny_model(backbone=backbone, size=224), 6, CPU).eval()
-    head = plain_head(network)
-    assert bool(head) == is_plain
-    if head:
-        images, head = torch.randn(2, 3, 224, 224), {key: torch.randn_like(value) for key, value in head.items()}
-        set_head(network, head)
-        features = Trunk(network, 0)(images)[:, 0]
-        torch.testing.assert_close(network(images), features @ head["weight"].T + head["bias"], atol=1e-4, rtol=1e-4)
+    for name, buffer in network.named_buffers():
+        if name.endswith("running_mean"):
+            buffer.add_(0.5)
+    images = torch.randn(2, 3, 224, 224)
+    features, before = Trunk(network, 0)(images)[:, 0], network(images)
+    head = {"weight": torch.randn(6, features.shape[1]), "bias": torch.randn(6)}
+    assert bool(plain_head(network, 224)) == is_plain
+    assert set_head(network, head, 224) == takes_one
+    expected = features @ head["weight"].T + head["bias"] if takes_one else before
+    torch.testing.assert_close(network(images), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_the_refit_leaves_a_class_with_no_training_photo_as_it_was(project):
+    rows = project.table("train")
+    folds = rows.assign(fold=(rows["class_id"] != "25").astype(int))
+    folds.to_csv(project.folder / "folds.csv")
+    given = f"folds.file={project.folder / 'folds.csv'}"
+    project.run("train", *member_settings(head_last=False), given, out="plain")
+    project.run("train", "--set", given)
+    for key in ("backbone.head.weight", "backbone.head.bias"):
+        torch.testing.assert_close(project.weights()[key][-1], project.weights("plain")[key][-1])
+        assert not project.weights()[key][0].allclose(project.weights("plain")[key][0])
+
+
+def test_a_refitted_seesaw_head_keeps_half_of_the_class_frequencies(project):
+    heads = {}
+    for loss in ("cross-entropy", "seesaw", "elal"):
+        project.run("train", *member_settings(loss=loss, base_lr=1e-9, min_lr=0), out=loss)
+        heads[loss] = project.weights(loss)["backbone.head.bias"]
+    assert (heads["elal"] - heads["cross-entropy"]).norm() > 1
+    torch.testing.assert_close(heads["seesaw"], (heads["elal"] + heads["cross-entropy"]) / 2, atol=0.2, rtol=0)
 
 
 @pytest.mark.parametrize("fused", [False, True])

@@ -108,4 +108,6 @@ def _finish(job: Job, weights: Weights, machine: Machine, facts: Mapping[str, An
         for name, value in facts.get("last", {}).items()
         if name in ("loss", "held_out_accuracy")
     )
-    say(f"Trained {job.name} in {duration(facts['seconds'])}{last}")
+    say(
+        f"Trained {job.name} in {duration(facts['seconds'])}{last}" + " before the head's refit" * job.model.refits_head
+    )

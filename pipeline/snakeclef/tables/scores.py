@@ -69,11 +69,15 @@ def read_scores(path: Path, classes: pd.Index, keys: tuple[str, ...] = ("file_pa
 
 
 def _batches(file: pq.ParquetFile, columns: list[str], rows: int) -> Iterator[pa.RecordBatch]:
-    """Of about `rows` at most, and never across two row groups, where Arrow would grow and copy every column."""
+    """Of about `rows`, and of whole row groups or equal parts of one: else Arrow would grow and copy every column."""
+    groups, count = [], 0
     for group in range(file.num_row_groups):
-        if count := file.metadata.row_group(group).num_rows:
+        groups.append(group)
+        count += file.metadata.row_group(group).num_rows
+        if count and (count >= rows / 2 or group == file.num_row_groups - 1):
             size = math.ceil(count / max(1, round(count / rows)))
-            yield from file.iter_batches(size, [group], columns, use_threads=False)
+            yield from file.iter_batches(size, groups, columns, use_threads=False)
+            groups, count = [], 0
 
 
 def check_columns(path: Path, classes: pd.Index) -> None:

@@ -1,5 +1,6 @@
 """From a member's settings to its network."""
 
+from copy import deepcopy
 from typing import Any
 
 import torch
@@ -42,18 +43,39 @@ def trained_part(network: Network, model: Model) -> Network:
     return Top(network, model.tuned_blocks) if model.tuned_blocks else network
 
 
-def plain_head(network: Network) -> dict[str, Tensor] | None:
+def plain_head(network: Network, size: int) -> dict[str, Tensor] | None:
     """Its weight [classes, width] and bias, unless the head is more than one linear map of the pooled features."""
     layer, *others = classifier_layers(network.backbone)
     if others or not isinstance(layer, nn.Linear | nn.Conv2d) or layer.bias is None:
         return None
-    return {"weight": layer.weight.detach().flatten(1), "bias": layer.bias.detach()}
+    head = {"weight": layer.weight.detach().flatten(1), "bias": layer.bias.detach()}
+    return head if _answers_by(network, head, size) else None
 
 
-def set_head(network: Network, head: dict[str, Tensor]) -> None:
-    classifiers = [layer for layer in classifier_layers(network.backbone) if isinstance(layer, nn.Linear | nn.Conv2d)]
-    for layer in classifiers:
+def set_head(network: Network, head: dict[str, Tensor], size: int) -> bool:
+    """False, and no change, for a backbone that does more than this to its pooled features, such as a BatchNorm."""
+    layers = [layer for layer in classifier_layers(network.backbone) if isinstance(layer, nn.Linear | nn.Conv2d)]
+    if any(layer.weight.numel() != head["weight"].numel() for layer in layers):
+        return False
+    before = [deepcopy(layer.state_dict()) for layer in layers]
+    for layer in layers:
         layer.load_state_dict(head | {"weight": head["weight"].view_as(layer.weight)}, strict=False)
+    if _answers_by(network, head, size):
+        return True
+    for layer, state in zip(layers, before, strict=True):
+        layer.load_state_dict(state)
+    return False
+
+
+@torch.no_grad()
+def _answers_by(network: Network, head: dict[str, Tensor], size: int) -> bool:
+    was_training, device = network.training, network.mean.device
+    image = torch.arange(3 * size**2, device=device).sin().view(1, 3, size, size)
+    features = network.eval().backbone.forward_features(image)
+    logits, pooled = network.head(features), network.head(features, pre_logits=True)
+    network.train(was_training)
+    expected = pooled @ head["weight"].to(device).T + head["bias"].to(device)
+    return bool((logits - expected).norm() <= 0.01 * expected.norm())
 
 
 def take_over(network: Network, weights: dict[str, Tensor]) -> None:
@@ -108,8 +130,8 @@ def restore_whole(model: Model, weights: dict[str, Tensor], classes: int, device
     if not model.frozen:
         return with_weights(model, weights, classes, device)
     network = create_network(model, classes, device)
-    if model.fits_head_only:
-        set_head(network, weights)
-    else:
+    if not model.fits_head_only:
         network.load_state_dict(weights, strict=False)
+    elif not set_head(network, weights, model.size):
+        raise InputError(f"{model.backbone} has a head of its own kind, which cannot take a fitted one. Fine-tune it.")
     return network

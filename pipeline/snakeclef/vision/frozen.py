@@ -37,9 +37,11 @@ def fit_head(source: Features, device: torch.device, start: dict[str, Tensor] | 
     features = torch.from_numpy(np.fromiter(map(cached.__getitem__, range(len(task.train))), row, len(task.train)))
     features = features.to(device)
     labels, classes = task.labels(task.train).to(device), len(task.classes)
-    # Seesaw has no minimum to find.
-    model = task.model.model_copy(update={"loss": "elal"}) if task.model.loss == "seesaw" else task.model
+    # Seesaw has no minimum to find. Half of ELAL's shift leaves about as much of the class frequencies in the logits.
+    model = task.model.model_copy(update={"loss": "elal", "tau": 0.5}) if task.model.loss == "seesaw" else task.model
     criterion = create_loss(model, task.class_sizes.to(device))
+    # A class with no photo stays as it starts. Fitted, it would sink without limit and veto the other folds' votes.
+    left_out = -1e4 * (task.class_sizes.to(device) == 0)
     centre, scale = features.mean(0), features.std(0, correction=0).clamp(min=1e-6) * features.shape[1] ** 0.5
     standard = features.sub_(centre).div_(scale)
     start = start or {"weight": features.new_zeros(classes, features.shape[1]), "bias": features.new_zeros(classes)}
@@ -53,7 +55,9 @@ def fit_head(source: Features, device: torch.device, start: dict[str, Tensor] | 
         penalty.backward()
         total = penalty.item()
         for rows, their_labels in zip(standard.split(ROWS_AT_ONCE), labels.split(ROWS_AT_ONCE), strict=True):
-            loss = criterion(rows @ weight.T + bias, soft_targets(their_labels, classes, 0)).sum() / len(labels)
+            loss = criterion(rows @ weight.T + (bias + left_out), soft_targets(their_labels, classes, 0)).sum() / len(
+                labels
+            )
             loss.backward()
             total += loss.item()
         return float(total)

@@ -106,6 +106,7 @@ def train(
                 if stopping:
                     raise Stopped
     if model.refits_head:
+        world.take_the_first_ranks(learner.statistics)  # BatchNorm's, which each rank's last batch moved its own way
         del learner
         _refit_head(TunedFeatures(task, "centre", 0, network, features), machine)
         progress.seconds = time.monotonic() - began
@@ -114,10 +115,11 @@ def train(
 
 def _refit_head(features: TunedFeatures, machine: Machine) -> None:
     """Only the first rank's weights are stored, so only it fits."""
-    if head := plain_head(features.network):
+    size = features.task.model.size
+    if head := plain_head(features.network, size):
         features.fill(features.task.train, machine)
         if not machine.world.rank:
-            set_head(features.network, fit_head(features, machine.device, head))
+            set_head(features.network, fit_head(features, machine.device, head), size)
 
 
 def _starting_network(task: Task, machine: Machine, is_resumed: bool) -> Network:
@@ -125,7 +127,7 @@ def _starting_network(task: Task, machine: Machine, is_resumed: bool) -> Network
     if task.start and not is_resumed:
         take_over(network, load_weights(task.start, task.classes.tolist()))
     if task.probe and not is_resumed:
-        set_head(network, fit_head(Features.of(task.probe, "centre"), machine.device))
+        set_head(network, fit_head(Features.of(task.probe, "centre"), machine.device), task.model.size)
     return network
 
 

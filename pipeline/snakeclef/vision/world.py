@@ -42,6 +42,10 @@ class World:
     def max(self, *values: float) -> list[float]:
         return self._reduce(values, "MAX")
 
+    def take_the_first_ranks(self, tensors: Sequence[torch.Tensor]) -> None:
+        for tensor in tensors if self.size > 1 else ():
+            dist.broadcast(tensor, 0)
+
     def barrier(self) -> None:
         self.sum([0])
 
@@ -124,11 +128,15 @@ def launch(processes: int, arguments: Sequence[str], environment: Mapping[str, s
     except SignalException:
         raise Stopped from None
     except ChildFailedError as error:
-        # The others fail within the same instant for want of their peer, so the time does not tell the cause.
-        causes = InputError.exit_code, -signal.SIGKILL
-        telling = (failed for code in causes for failed in error.failures.items() if failed[1].exitcode == code)
-        rank, failure = next(telling, error.get_first_failure())
+        rank, failure = min(error.failures.items(), key=lambda failed: _remoteness(failed[1].exitcode))
         raise Reported(rank, failure.exitcode) from None
+
+
+def _remoteness(exit_code: int) -> int:
+    """From the cause of a failure. The other ranks end in the same instant, for want of their peer or by torchrun."""
+    if exit_code == InputError.exit_code:
+        return 0
+    return 3 if exit_code == -signal.SIGTERM else 1 if exit_code < 0 else 2
 
 
 def cores() -> int:
