@@ -1,4 +1,4 @@
-"""Token merging (Bolya et al., 2023) for prediction, in one step: late in a ViT, half of the patches join another."""
+"""Token merging (ToMe) for prediction, in one step: late in a ViT, half of the patches join another."""
 
 from typing import Any
 
