@@ -108,6 +108,5 @@ def _finish(job: Job, weights: Weights, machine: Machine, facts: Mapping[str, An
         for name, value in facts.get("last", {}).items()
         if name in ("loss", "held_out_accuracy")
     )
-    say(
-        f"Trained {job.name} in {duration(facts['seconds'])}{last}" + " before the head's refit" * job.model.refits_head
-    )
+    last += " before the head's refit" * job.model.refits_head
+    say(f"Trained {job.name} in {duration(facts['seconds'])}{last}")

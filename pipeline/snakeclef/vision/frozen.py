@@ -55,9 +55,8 @@ def fit_head(source: Features, device: torch.device, start: dict[str, Tensor] | 
         penalty.backward()
         total = penalty.item()
         for rows, their_labels in zip(standard.split(ROWS_AT_ONCE), labels.split(ROWS_AT_ONCE), strict=True):
-            loss = criterion(rows @ weight.T + (bias + left_out), soft_targets(their_labels, classes, 0)).sum() / len(
-                labels
-            )
+            logits = rows @ weight.T + (bias + left_out)
+            loss = criterion(logits, soft_targets(their_labels, classes, 0)).sum() / len(labels)
             loss.backward()
             total += loss.item()
         return float(total)
