@@ -14,6 +14,7 @@ from snakeclef.artifacts import file_digest, fingerprint
 from snakeclef.console import progress
 from snakeclef.tables import copies
 from snakeclef.tables.dataset import Dataset
+from snakeclef.tables.reading import places
 from snakeclef.tables.scores import write_table
 
 CHUNK = 2048
@@ -37,7 +38,7 @@ def with_checks(dataset: Dataset, memo_folder: Path, may_check: bool = True, aga
         if not may_check:
             raise Unchecked
         known = files.merge(pd.read_parquet(memo) if is_remembered else _checked(files[:0], []), on=list(files))
-        unknown = files[pd.Index(known["location"]).get_indexer(pd.Index(files["location"])) < 0]
+        unknown = files[places(files["location"], known["location"]) < 0]
         known = files.merge(_check_all(dataset.folder, unknown, known, memo), on=list(files))
         known["original"] = copies.find_originals(dataset.folder, known)
         write_table(memo, known)

@@ -102,9 +102,8 @@ def _transposed(values: np.ndarray) -> np.ndarray:
     """NumPy's own copy of a transpose misses the cache on every cell."""
     if values.T.flags.c_contiguous:
         return values.T
-    by_class = np.frombuffer(pa.allocate_buffer(values.nbytes), values.dtype).reshape(
-        values.shape[::-1]
-    )  # reused memory
+    # Arrow's pool reuses its memory, where a fresh NumPy array would fault in every page.
+    by_class = np.frombuffer(pa.allocate_buffer(values.nbytes), values.dtype).reshape(values.shape[::-1])
     for start in range(0, len(values), TRANSPOSE_ROWS):
         by_class[:, start : start + TRANSPOSE_ROWS] = values[start : start + TRANSPOSE_ROWS].T
     return by_class

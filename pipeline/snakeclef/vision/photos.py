@@ -20,6 +20,7 @@ from snakeclef.console import progress
 from snakeclef.errors import InputError, Stopped
 from snakeclef.members import Model
 from snakeclef.stopping import Stop
+from snakeclef.tables.reading import places
 from snakeclef.vision.views import resize_short_side
 from snakeclef.vision.world import cores
 from snakeclef.workspace import atomic
@@ -43,9 +44,7 @@ class Photos:
         locations = pa.array(table["location"].tolist(), pa.string())
         if pack is None:
             return cls(folder, locations)
-        return cls(
-            folder, locations, pack.open(), pd.Index(pack.table["digest"]).get_indexer(pd.Index(table["digest"]))
-        )
+        return cls(folder, locations, pack.open(), places(table["digest"], pack.table["digest"]))
 
     def __len__(self) -> int:
         return len(self.locations)
