@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,13 +10,14 @@ import numpy as np
 import pillow_heif
 from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 from PIL.JpegImagePlugin import JpegImageFile
+from PIL.TiffImagePlugin import TiffImageFile
 
 MAX_PIXELS = 250_000_000
 # No format that runs a helper program (EPS) is opened.
 FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "HEIF", "AVIF", "BMP", "GIF")
 THUMBNAIL_SIDE = 12
-# What begins a piece of pixel data, and what must follow the last such piece.
-ENDINGS = {"JPEG": (b"\xff\xda", b"\xff\xd9"), "PNG": (b"IDAT", b"IEND")}
+Tag = ExifTags.Base
+WHITE_IS_ZERO, SIGNED = 0, 2  # values of TIFF's PhotometricInterpretation and SampleFormat
 
 pillow_heif.register_heif_opener()
 Image.MAX_IMAGE_PIXELS = None  # `open_photo` applies MAX_PIXELS, with a clearer message
@@ -45,15 +47,53 @@ def decode(content: bytes, least_side: int | None = None, lazily: bool = False) 
     if least_side:
         photo.draft(None, (least_side, least_side))
     is_plain = photo.format == "JPEG" and photo.mode == "RGB"
-    if lazily and is_plain and photo.getexif().get(ExifTags.Base.Orientation, 1) == 1:
+    if lazily and is_plain and _orientation(photo) == 1:
         return photo
-    ImageOps.exif_transpose(photo, in_place=True)
-    if photo.mode.startswith("I"):  # Pillow's own conversion clips 16-bit grey to white
-        levels = np.asarray(photo)
-        photo = Image.fromarray((levels >> 8 * int(levels.max() > 255)).clip(0, 255).astype(np.uint8))
+    return _upright_rgb(photo)
+
+
+def _orientation(photo: Image.Image) -> object:
+    try:
+        return photo.getexif().get(Tag.Orientation, 1)
+    except Exception:  # Pillow raises many kinds of error on damaged EXIF.
+        return 1
+
+
+def _upright_rgb(photo: Image.Image) -> Image.Image:
+    photo.load()
+    # Damaged EXIF does not spoil the pixels. Pillow turns them before it rewrites the tags, which can fail.
+    with suppress(Exception):
+        ImageOps.exif_transpose(photo, in_place=True)
+    if photo.mode.startswith(("I", "F")):
+        photo = _eight_bit_grey(photo)
     if photo.has_transparency_data:
         photo = Image.alpha_composite(Image.new("RGBA", photo.size, "white"), photo.convert("RGBA"))
     return photo if photo.mode == "RGB" else photo.convert("RGB")
+
+
+def _eight_bit_grey(photo: Image.Image) -> Image.Image:
+    """Pillow's own conversion clips to 0..255, which leaves deep integers white and floats black."""
+    levels, tags = np.asarray(photo), getattr(photo, "tag_v2", {})
+    if photo.mode == "I" and tags.get(Tag.BitsPerSample) == (32,) and tags.get(Tag.SampleFormat) != (SIGNED,):
+        levels = levels.view(np.uint32)  # Pillow reads these as signed.
+    if photo.mode == "F":
+        levels = np.where(np.isfinite(levels), levels, 0)
+    least, most = float(levels.min()), float(levels.max())
+    if photo.mode == "F" and least > -0.5 and most < 2:  # 0 to 1, with the overshoot of a filter
+        grey = np.rint(levels * 255)
+    elif tags.get(Tag.BitsPerSample) == (12,):
+        grey = levels >> 4
+    elif least >= 0 and most < 2**8:
+        grey = levels
+    elif least >= 0 and most < 2**16 and photo.mode != "F":
+        grey = levels >> 8
+    elif least >= 0 and most >= 2**28 and photo.mode != "F":
+        grey = levels >> (24 if levels.dtype == np.uint32 else 23)
+    else:  # No usual range holds the values, so their own range is stretched.
+        black = min(least, 0)
+        grey = np.rint((levels.astype(np.float32) - black) * (255 / (max(most, 0) - black)))
+    grey = grey.clip(0, 255).astype(np.uint8)
+    return Image.fromarray(255 - grey if tags.get(Tag.PhotometricInterpretation) == WHITE_IS_ZERO else grey)
 
 
 def crop(photo: Image.Image, left: int, top: int, right: int, bottom: int) -> Image.Image:
@@ -77,6 +117,7 @@ def check(path: Path) -> Check:
     try:
         content = path.read_bytes()
         header = open_photo(content)
+        is_truncated = _is_truncated(header, content)
         grey = decode(content, least_side=96).convert("L")
     except FileNotFoundError:
         return Check(problem="missing")
@@ -84,7 +125,37 @@ def check(path: Path) -> Check:
         return Check(problem="unreadable: not a photo")
     except Exception as error:  # Decoders raise many kinds of error on damaged files.
         return Check(problem=f"unreadable: {error}")
-    last_part, end = ENDINGS.get(header.format or "", (b"", b""))
-    problem = "truncated: used as far as it goes" if content.rfind(end) < content.rfind(last_part) else ""
+    problem = "truncated: used as far as it goes" if is_truncated else ""
     thumbnail = grey.resize((THUMBNAIL_SIDE, THUMBNAIL_SIDE), Image.Resampling.BILINEAR).tobytes()
     return Check(hashlib.sha256(content).hexdigest()[:16], min(header.size), problem, thumbnail)
+
+
+def _is_truncated(photo: Image.Image, content: bytes) -> bool:
+    """`photo` is open and not yet decoded. A truncated WebP or AVIF file cannot be decoded at all."""
+    if isinstance(photo, JpegImageFile) and photo.fp:
+        # Pillow has read up to the pixels. A preview before them, or a video after them, has markers of its own.
+        return content.find(b"\xff\xd9", photo.fp.tell()) < 0
+    if isinstance(photo, TiffImageFile):
+        starts = photo.tag_v2.get(Tag.StripOffsets) or photo.tag_v2.get(Tag.TileOffsets, ())
+        lengths = photo.tag_v2.get(Tag.StripByteCounts) or photo.tag_v2.get(Tag.TileByteCounts, ())
+        return any(start + length > len(content) for start, length in zip(starts, lengths, strict=False))
+    if photo.format == "PNG":
+        return content.rfind(b"IEND") < content.rfind(b"IDAT")
+    if photo.format == "BMP":
+        return int.from_bytes(content[2:6], "little") > len(content)
+    if photo.format == "GIF":
+        return not content.rstrip(b"\0").endswith(b";")
+    if photo.format == "HEIF":
+        return _heif_pixels_end(content) > len(content)
+    return False
+
+
+def _heif_pixels_end(content: bytes) -> int:
+    """The file is a row of boxes. Each begins with its length and its name, and `mdat` holds the pixels."""
+    end, name = 0, b""
+    while name != b"mdat" and end < len(content):
+        length, name = int.from_bytes(content[end : end + 4]), content[end + 4 : end + 8]
+        if length == 1:
+            length = int.from_bytes(content[end + 8 : end + 16])
+        end += length or len(content) - end
+    return end
