@@ -1,10 +1,20 @@
 import io
+import struct
 
 import numpy as np
+import pandas as pd
 import pytest
 from PIL import Image
 
+from helpers import tiny_model
 from snakeclef import imaging
+from snakeclef.stopping import Stop
+from snakeclef.vision import views
+from snakeclef.vision.augment import PhotoAugmentation
+from snakeclef.vision.photos import Pack, Photos
+
+RAMP = np.tile(np.arange(256), (4, 1))
+NOISE = Image.fromarray(np.random.default_rng(0).integers(0, 256, (64, 64, 3), np.uint8))
 
 
 def saved(photo, kind, **options):
@@ -62,3 +72,93 @@ def test_the_pixel_limit_is_above_a_phones_and_is_applied_before_decoding(tmp_pa
     monkeypatch.setattr("PIL.ImageFile.ImageFile.load", lambda _: pytest.fail("decoded"))
     (tmp_path / "huge.jpg").write_bytes(claiming(60000, 60000))
     assert "over the limit of 250 megapixels" in imaging.check(tmp_path / "huge.jpg").problem
+
+
+def grey_tiff(data, bits, sample_format, photometric=1):
+    """256 x 4 pixels. Pillow reads more kinds of TIFF than it writes."""
+    tags = {256: 256, 257: 4, 258: bits, 262: photometric, 273: 8, 278: 4, 279: len(data), 339: sample_format}
+    entries = b"".join(struct.pack("<HHII", tag, 4, 1, value) for tag, value in tags.items())
+    return b"II*\0" + struct.pack("<I", 8 + len(data)) + data + struct.pack("<H", len(tags)) + entries + bytes(4)
+
+
+DEEP_RAMPS = {
+    "float to 1": grey_tiff((RAMP / 255).astype("<f4").tobytes(), 32, 3),
+    "float with NaN": grey_tiff(np.where(RAMP, RAMP / 255, np.nan).astype("<f4").tobytes(), 32, 3),
+    "float to 255": grey_tiff(RAMP.astype("<f4").tobytes(), 32, 3),
+    "float to 65535": grey_tiff((RAMP * 257).astype("<f4").tobytes(), 32, 3),
+    "float around 0": grey_tiff((RAMP / 127.5 - 1).astype("<f4").tobytes(), 32, 3),
+    "unsigned 32": grey_tiff((RAMP * 0x01010101).astype("<u4").tobytes(), 32, 1),
+    "signed 32": grey_tiff((RAMP << 23).astype("<i4").tobytes(), 32, 2),
+    "20 in 32": grey_tiff((RAMP << 12).astype("<i4").tobytes(), 32, 2),
+    "16 in 32": grey_tiff((RAMP * 257).astype("<i4").tobytes(), 32, 2),
+    "signed 16": grey_tiff((RAMP * 257 - 2**15).astype("<i2").tobytes(), 16, 2),
+    "white is zero": grey_tiff((65535 - RAMP * 257).astype("<u2").tobytes(), 16, 1, photometric=0),
+    "packed 12": grey_tiff(bytes.fromhex("".join(f"{level:02x}0" for level in RAMP.ravel())), 12, 1),
+}
+
+
+@pytest.mark.parametrize("kind", DEEP_RAMPS)
+def test_deep_grey_keeps_its_levels(kind):
+    np.testing.assert_array_equal(np.asarray(imaging.decode(DEEP_RAMPS[kind]))[..., 0], RAMP)
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
+@pytest.mark.parametrize("lazily", [False, True])
+def test_damaged_exif_does_not_spoil_a_photo(kind, lazily):
+    photo = Image.new("RGB", (30, 10))
+    assert imaging.decode(saved(photo, kind, exif=b"Exif\0\0not a TIFF header"), lazily=lazily).size == (30, 10)
+    # A good orientation, and text where the resolution's number belongs.
+    entries = struct.pack("<HHIIHHI4s", 0x0112, 3, 1, 6, 0x011A, 2, 4, b"abc\0")
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + entries + bytes(4)
+    assert imaging.decode(saved(photo, kind, exif=exif), lazily=lazily).size == (10, 30)
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "MPO", "PNG", "TIFF", "HEIF", "BMP", "GIF"])
+def test_a_truncated_photo_is_listed(kind, tmp_path):
+    options = {"save_all": True, "append_images": [NOISE.resize((8, 8))]} if kind == "MPO" else {}
+    whole = saved(NOISE, kind, **options)
+    (tmp_path / "whole").write_bytes(whole)
+    (tmp_path / "cut").write_bytes(whole[: len(whole) // 2])
+    assert imaging.check(tmp_path / "whole").problem == ""
+    assert imaging.check(tmp_path / "cut").problem.startswith(("truncated", "unreadable"))
+
+
+def test_a_video_after_a_jpeg_is_no_truncation(tmp_path):
+    (tmp_path / "motion.jpg").write_bytes(saved(NOISE, "JPEG") + b"ftypmp42 \xff\xda")
+    assert imaging.check(tmp_path / "motion.jpg").problem == ""
+
+
+@pytest.mark.parametrize("size", [(12000, 1), (1, 12000)])
+@pytest.mark.parametrize("settings", [{"crop_area": 1}, {"crop_area": 0.08}, {"squash": True}])
+def test_a_strip_is_never_enlarged_whole(size, settings, monkeypatch):
+    areas, interpolate = [0], views.F.interpolate
+
+    def measured(pixels, shape, **options):
+        areas.append(max(pixels.shape[2], shape[0]) * shape[1])  # after the first pass or the second
+        return interpolate(pixels, shape, **options)
+
+    monkeypatch.setattr(views.F, "interpolate", measured)
+    photo, model = Image.new("RGB", size, (10, 200, 30)), tiny_model(**settings)
+    cut = views.cut_views(photo, model, [*views.PLACES, "whole", "centre-flip"])
+    augmented = PhotoAugmentation(model, (0, 0, 0))(photo, 0, 0)
+    np.testing.assert_allclose([*cut, augmented], np.broadcast_to((10, 200, 30), (8, 32, 32, 3)), atol=1)
+    assert max(areas) < 32 * 32**2
+
+
+@pytest.mark.parametrize("size", [(1600, 8), (8, 1600), (4000, 80)])
+def test_a_strips_views_show_what_resizing_all_of_it_would(size, monkeypatch):
+    photo = NOISE.resize([max(2, side // 20) for side in size], Image.Resampling.NEAREST).resize(size)
+    model, names = tiny_model(crop_fraction=0.8), [*views.PLACES, "whole", "top-right-flip"]
+    cut = views.cut_views(photo, model, names).astype(int)
+    monkeypatch.setattr(views, "MAX_ASPECT", 10**6)
+    assert np.abs(cut - views.cut_views(photo, model, names)).mean((1, 2, 3)).max() < 2
+
+
+def test_a_strip_too_long_for_a_jpeg_is_read_in_place(tmp_path):
+    Image.new("RGB", (100_000, 48), "red").save(tmp_path / "strip.png")
+    NOISE.save(tmp_path / "square.png")
+    table = pd.DataFrame({"location": ["strip.png", "square.png"], "digest": ["a", "b"]})
+    pack = Pack(tmp_path / "shrunk", 32, table)
+    pack.write(tmp_path, Stop())
+    photos = Photos.of(tmp_path, table, pack)
+    assert [np.shape(photos.for_training(row)) for row in (0, 1)] == [(48, 100_000, 3), (32, 32, 3)]

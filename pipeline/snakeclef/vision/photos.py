@@ -27,6 +27,7 @@ from snakeclef.workspace import atomic
 
 SHARD_PHOTOS = 1024
 QUALITY = 90  # 95 takes a sixth longer to decode
+MAX_JPEG_SIDE = 65_500  # libjpeg's limit
 BYTES_PER_SQUARE_SIDE = 0.6  # a 4:3 JPEG of that quality, over its short side squared
 
 
@@ -56,6 +57,8 @@ class Photos:
         import cv2
 
         jpeg = np.frombuffer(self.shrunk[self.place_in_shrunk[index]].as_buffer(), np.uint8)
+        if not len(jpeg):
+            return self.open(index, lazily=True)
         return np.asarray(cv2.imdecode(jpeg, cv2.IMREAD_COLOR_RGB))
 
     def open(self, index: int, least_side: int | None = None, lazily: bool = False) -> Image.Image:
@@ -119,6 +122,10 @@ class Pack:
 
 
 def _shrink(photos: Photos, side: int, index: int) -> bytes:
+    """Empty for a strip that is too long for a JPEG. Training reads that one in place."""
+    photo = photos.open(index, side)
+    if max(photo.size) * side // min(photo.size) > MAX_JPEG_SIDE:
+        return b""
     jpeg = io.BytesIO()
-    Image.fromarray(resize_short_side(photos.open(index, side), side)).save(jpeg, "JPEG", quality=QUALITY)
+    Image.fromarray(resize_short_side(photo, side)).save(jpeg, "JPEG", quality=QUALITY)
     return jpeg.getvalue()

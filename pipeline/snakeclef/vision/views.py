@@ -1,5 +1,6 @@
 """The views: ten-crop's, and the whole photo squeezed into a square."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,6 +12,8 @@ from snakeclef.members import Model
 
 # How far down and across each crop lies, in the room that it has.
 PLACES = {"centre": (0.5, 0.5), "top-left": (0, 0), "top-right": (0, 1), "bottom-left": (1, 0), "bottom-right": (1, 1)}
+# A photo that is longer than this many times its short side is a strip. Enlarging all of one could take gigabytes.
+MAX_ASPECT = 16
 
 
 def resized_side(model: Model) -> int:
@@ -19,6 +22,11 @@ def resized_side(model: Model) -> int:
 
 def resample(photo: Image.Image | np.ndarray, height: int, width: int, mode: str = "bicubic") -> np.ndarray:
     """uint8 [height, width, 3]. torch's antialiased kernel is Pillow's own, at three times the speed."""
+    photo_height, photo_width = photo.shape[:2] if isinstance(photo, np.ndarray) else photo.size[::-1]
+    if max(photo_height, photo_width) > MAX_ASPECT * min(photo_height, photo_width):
+        # torch resizes the width first, and would widen every row of a tall strip.
+        photo = Image.fromarray(photo) if isinstance(photo, np.ndarray) else photo
+        photo = photo.reduce((max(1, photo_width // (8 * width)), max(1, photo_height // (8 * height))))
     pixels = torch.from_numpy(np.require(photo, requirements=["C", "W"]))[None].permute(0, 3, 1, 2)
     return F.interpolate(pixels, (height, width), mode=mode, antialias=True)[0].permute(1, 2, 0).contiguous().numpy()
 
@@ -36,11 +44,14 @@ def resize(photo: Image.Image, model: Model) -> np.ndarray:
 def cut_views(photo: Image.Image, model: Model, views: Sequence[str]) -> np.ndarray:
     """uint8 [views, size, size, 3]."""
     places = [view.removesuffix("-flip") for view in views]
-    pixels = resize(photo, model) if set(places) != {"whole"} else np.empty(0)
+    is_strip = not model.squash and max(photo.size) > MAX_ASPECT * min(photo.size)
+    pixels = resize(photo, model) if set(places) != {"whole"} and not is_strip else np.empty(0)
     crops = []
     for view, place in zip(views, places, strict=True):
         if place == "whole":
             crop = resample(photo, model.size, model.size)
+        elif is_strip:
+            crop = _cut_from_strip(photo, model, place)
         else:
             top, left = (
                 round(share * (room - model.size)) for share, room in zip(PLACES[place], pixels.shape, strict=False)
@@ -48,6 +59,19 @@ def cut_views(photo: Image.Image, model: Model, views: Sequence[str]) -> np.ndar
             crop = pixels[top : top + model.size, left : left + model.size]
         crops.append(_mirrored(crop) if view.endswith("-flip") else crop)
     return np.stack(crops)
+
+
+def _cut_from_strip(photo: Image.Image, model: Model, place: str) -> np.ndarray:
+    """The crop that resizing the whole photo would give, made from just the pixels under it."""
+    side = min(photo.size) * model.size / resized_side(model)
+    down, across = PLACES[place]
+    left, top = across * (photo.width - side), down * (photo.height - side)
+    # Pillow holds a box in float32, which is too coarse far along a strip. So the box's surroundings are cut first.
+    margin = math.ceil(side) + 2
+    x, y = max(0, int(left) - margin), max(0, int(top) - margin)
+    near = photo.crop((x, y, min(photo.width, x + 3 * margin), min(photo.height, y + 3 * margin)))
+    box = left - x, top - y, min(near.width, left - x + side), min(near.height, top - y + side)
+    return np.array(near.resize((model.size, model.size), Image.Resampling.BICUBIC, box))
 
 
 def _mirrored(pixels: np.ndarray) -> np.ndarray:
