@@ -1,16 +1,18 @@
 """Priors, the ensemble and the metrics, against examples worked by hand and against scikit-learn."""
 
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
+from scipy.special import softmax
 from sklearn.metrics import f1_score, precision_recall_fscore_support
 
 from snakeclef.members import Outside
 from snakeclef.scoring.analysis import by_species, least_sure_confidence
-from snakeclef.scoring.decisions import Decisions, Rule, best_for_macro_f1, expected_venom_costs
+from snakeclef.scoring.class_mix import Candidates, adapt
+from snakeclef.scoring.decisions import Decisions, Rule, expected_venom_costs
 from snakeclef.scoring.ensemble import combine
 from snakeclef.scoring.metrics import Tally, bootstrap, class_scores, venom_scores
 from snakeclef.scoring.observations import PARTS, TEST, Observations, Source
@@ -180,17 +182,41 @@ def test_the_expected_venom_cost_is_the_mean_of_track_2(seed):
     assert_allclose(expected_venom_costs(probabilities[None], venomous)[0], probabilities @ costs)
 
 
-def test_macro_f1_favours_a_rare_class_only_where_it_is_plausible():
-    probabilities = np.array([[0.6, 0.4, 0], [0.9, 0.1, 0]])
-    assert best_for_macro_f1(probabilities, np.array([100, 2, 50]), 0.2, 1).tolist() == [1, 0]
+def rule_predictions(probabilities, sizes):
+    """Of one test, by the macro-F1 rule, where the probabilities are calibrated to these class sizes."""
+    rows = [(str(row), str(row)) for row in range(len(probabilities))]
+    seen = source("m", **{path: values for (path, _), values in zip(rows, probabilities, strict=True)})
+    trained = Prior(np.log(sizes, dtype=np.float32), {})
+    return combined(rows, [seen], trained, balance=1, bar=0.2, mix_power=1, mix_doubt=0).table["guess"].tolist()
 
 
-@pytest.mark.parametrize(("others", "answer"), [(0, 0), (12, 1)])
-def test_photos_of_one_species_get_their_likeliest_class_and_a_varied_set_the_rule(others, answer):
-    seen = source("m", usual=[0.96, 0.02, 0.02], doubtful=[0.53, 0.46, 0.01], b=[0.1, 0.6, 0.3], c=[0.1, 0.2, 0.7])
-    photos = ["doubtful", *["usual"] * 40, *["b", "c"] * others]
-    result = combined([(photo, str(row)) for row, photo in enumerate(photos)], [seen], prior([]), bar=0.2, balance=1)
-    assert result.table["guess"][0] == answer
+def test_macro_f1_gives_doubtful_rows_to_a_rare_class_that_the_argmax_would_miss():
+    # 9 of the 20 are expected to be rare. Naming all 20 gives F1s of 18/29 and 360/371, and none gives 0 and 382/391.
+    probabilities = [*[[0.55, 0.45]] * 20, *[[0.9999, 0.0001]] * 180]
+    assert rule_predictions(probabilities, [191, 9]) == [1] * 20 + [0] * 180
+
+
+def test_a_class_that_the_test_lacks_is_not_predicted_though_it_leads_in_one_row():
+    probabilities = [[0.4, 0.05, 0.55], *[[0.98, 0.01, 0.01]] * 44, *[[0.01, 0.98, 0.01]] * 15]
+    assert rule_predictions(probabilities, [1, 1, 1]) == [0] * 45 + [1] * 15
+
+
+def test_the_adapted_probabilities_are_those_of_the_true_mix():
+    # Synthetic, with exact posteriors: a model trained on even classes meets a test that lacks half of them.
+    rng, mix = np.random.default_rng(0), np.array([0.5, 0.25, 0.125, 0.125, 0, 0, 0, 0])
+    labels = rng.choice(8, 3000, p=mix)
+    logits = 2 * (2 * np.eye(8)[labels] + rng.normal(size=(3000, 8)))
+    candidates = Candidates.of(softmax(logits, 1), np.arange(3000))
+    adapted, _ = adapt(candidates, np.full(8, 3000 / 8))
+    exact = mix * np.exp(logits)
+    exact /= exact.sum(1, keepdims=True)
+    assert_allclose(adapted, np.take_along_axis(exact, candidates.classes, 1), atol=0.03)
+
+
+def test_the_decisions_of_an_export_of_0_1_0_load():
+    stored = {"weights": {"m": 1.0}, "temperatures": {"m": 1.1}, "strengths": {}, "pooling": "logits", "sharpness": 1.2}
+    stored |= {"correlation": 0.7, "frequency_power": 0.9, "bar": 0.2, "balance": 1}
+    assert asdict(Decisions(**stored)) == stored | {"mix_power": 1, "mix_doubt": 0}
 
 
 def test_the_interval_of_an_accuracy_is_the_binomials_and_pairing_narrows_it():

@@ -6,8 +6,9 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy.optimize import approx_fprime
+from sklearn.metrics import f1_score
 
-from snakeclef.members import Outside
+from snakeclef.members import Model, Outside
 from snakeclef.scoring import tuning
 from snakeclef.scoring.decisions import Decisions, Rule
 from snakeclef.scoring.ensemble import combine
@@ -113,3 +114,75 @@ def test_the_venom_rule_lowers_track_2_on_held_out_rows(seed):
     tables = [combine(observations, decisions, Rule(name, venomous)).table for name in ("venom-cost", "accuracy")]
     careful, plain = (venom_scores(rows["label"].to_numpy(), rows["guess"].to_numpy(), venomous) for rows in tables)
     assert careful["track2"] < plain["track2"]
+
+
+def gain_over_argmax(observations, decisions, kept):
+    """In points of macro F1, on a test of the photos that are `kept`."""
+    test = replace(observations, photos=observations.photos[kept].assign(fold=TEST))
+    result = combine(test, decisions, Rule())
+    predictions = result.table["guess"], result.probabilities.argmax(1)
+    ours, argmax = (f1_score(result.table["label"], theirs, average="macro") for theirs in predictions)
+    return 100 * (ours - argmax)
+
+
+@pytest.fixture(scope="module")
+def long_tails():
+    """For each seed: new photos of 60 classes, with the priors and the decisions that other photos gave."""
+    cases = []
+    for seed in range(4):
+        train, safe = simulated(seed, classes=60)
+        test = replace(simulated(10 + seed, classes=60)[0], priors=train.priors)
+        untuned = Decisions.safe({"m0": Model(backbone="none")}, ["place"], Priors())
+        cases.append((test, {"tuned": tuned(train, safe), "untuned": [untuned] * (PARTS + 1)}))
+    return cases
+
+
+TESTS = {
+    "as in training": lambda photos: photos["label"] >= 0,
+    "the commonest 30%": lambda photos: photos["label"] < 18,
+    "every third class": lambda photos: photos["label"] % 3 == 1,
+    "the rarest half": lambda photos: photos["label"] >= 30,
+    "two species": lambda photos: photos["label"].isin([2, 10]),
+    "one place": lambda photos: photos["place"] == "3",
+    "300 rows": lambda photos: photos.index < 300,
+}
+
+
+@pytest.mark.parametrize("decisions", ["tuned", "untuned"])
+@pytest.mark.parametrize("kind", TESTS)
+def test_the_macro_f1_rule_does_not_lose_to_the_argmax(long_tails, kind, decisions):
+    gains = [gain_over_argmax(test, chosen[decisions], TESTS[kind](test.photos)) for test, chosen in long_tails]
+    assert np.mean(gains) > -0.5
+
+
+@pytest.mark.parametrize(("kind", "least"), [("as in training", 0.3), ("the commonest 30%", 5), ("two species", 20)])
+def test_the_macro_f1_rule_beats_the_argmax(long_tails, kind, least):
+    gains = [gain_over_argmax(test, chosen["tuned"], TESTS[kind](test.photos)) for test, chosen in long_tails]
+    assert np.mean(gains) > least
+
+
+def test_a_folds_predictions_depend_on_no_label_of_its_own_and_on_no_test_row():
+    observations, safe = simulated(0, 1000)
+    decisions, photos = tuned(observations, safe), observations.photos
+    before = combine(observations, decisions, Rule()).table.query("fold == 0")
+    # The test's prior counts fold 0's labels, and the rows of the other folds now make a test of three classes.
+    others = photos[(photos["fold"] != 0) & (photos["label"] < 3)].assign(fold=TEST)
+    reversed_sizes = replace(observations.priors[TEST], log_sizes=observations.priors[TEST].log_sizes[::-1])
+    changed = replace(
+        observations,
+        photos=pd.concat([photos[photos["fold"] == 0].assign(label=0), others]),
+        priors={0: observations.priors[0], TEST: reversed_sizes},
+    )
+    after = combine(changed, decisions, Rule()).table.query("fold == 0")
+    assert after["guess"].tolist() == before["guess"].tolist()
+
+
+@pytest.mark.parametrize("power", [0, 1, 1.5])
+def test_a_fixed_frequency_power_fixes_nothing_else(power):
+    observations, safe = simulated(0, classes=60)
+    fixed = Decisions.safe({"m0": Outside(scores="")}, ["place"], Priors(frequency_power=power))
+    decisions, free = tuning.tune(tuning.draw_sample(observations), fixed, fit_powers=False), tuned(observations, safe)
+    test = replace(simulated(1, classes=60)[0], priors=observations.priors)
+    assert gain_over_argmax(test, decisions, test.photos["label"] < 18) > 5
+    assert [chosen.frequency_power for chosen in decisions] == [power] * (PARTS + 1)
+    assert (decisions[-1].sharpness, decisions[-1].strengths) == (free[-1].sharpness, free[-1].strengths)

@@ -1,7 +1,7 @@
 """What is chosen after the logits, and the rule that turns probabilities into an answer."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, Self
 
 import numpy as np
@@ -13,10 +13,8 @@ from snakeclef.settings import Objective, Priors
 Column = float | np.ndarray  # one value, or [observations, 1]
 # The power of class size that makes a member's logits a posterior. Another's loss is not known.
 POWER_BY_LOSS = {"elal": 1.0, "cross-entropy": 0.0, "seesaw": 0.5, "unknown": 0.5}
-SAFE_BAR, SAFE_BALANCE = 0.2, 1.0
-LEAST_PROBABILITY = 0.03  # of an answer that is not the likeliest class
-LEAST_COUNT = 0.3
-LEAST_VARIETY = 0.8
+# How far that power may be off before it is tuned. Even with a known loss, an untuned temperature has that effect.
+DOUBT_BY_LOSS = {"elal": 0.25, "cross-entropy": 0.25, "seesaw": 0.5, "unknown": 0.5}
 
 
 @dataclass(frozen=True)
@@ -30,8 +28,11 @@ class Decisions:
     sharpness: float = 1
     correlation: float = 0.7  # how far an observation's photos say the same thing
     frequency_power: float = 0
-    bar: float = 0  # these two are of `best_for_macro_f1`, which at zero is the argmax
-    balance: float = 0
+    # The probabilities assume a class mix of size^mix_power, give or take mix_doubt in the power.
+    mix_power: float = 1
+    mix_doubt: float = 0
+    balance: float = 0  # at zero, the objective macro-f1 takes the argmax
+    bar: float = 0  # unused, but exports of 0.1.0 store it
 
     @classmethod
     def safe(cls, members: Mapping[str, Model | Outside], fields: Sequence[str], priors: Priors) -> Self:
@@ -39,12 +40,25 @@ class Decisions:
         total = sum(member.weight for member in members.values())
         weights = {name: member.weight / total for name, member in members.items()}
         ones = weights, dict.fromkeys(members, 1.0), dict.fromkeys(fields, 1.0)
-        if priors.kind == "masks":
-            return cls(*ones, "probabilities", correlation=1, frequency_power=priors.frequency_power or 0)
-        if priors.frequency_power is not None:
-            return cls(*ones, frequency_power=priors.frequency_power)
         power = sum(weights[name] * _posterior_power(member) for name, member in members.items())
-        return cls(*ones, frequency_power=power, bar=SAFE_BAR, balance=SAFE_BALANCE)
+        doubt = sum(weights[name] * DOUBT_BY_LOSS[_loss(member)] for name, member in members.items())
+        safe = cls(*ones, frequency_power=power, mix_doubt=doubt, balance=1)
+        if priors.kind == "masks":
+            return replace(safe, pooling="probabilities", correlation=1, balance=0).at_power(
+                priors.frequency_power or 0
+            )
+        return safe if priors.frequency_power is None else safe.at_power(priors.frequency_power)
+
+    def at_power(self, power: float) -> Self:
+        """With another frequency power, which moves the class mix that the probabilities assume."""
+        return replace(self, frequency_power=power, mix_power=self.mix_power + power - self.frequency_power)
+
+    def at_training_mix(self) -> Self:
+        return replace(self, frequency_power=self.frequency_power + (1 - self.mix_power), mix_power=1)
+
+
+def _loss(member: Model | Outside) -> str:
+    return "unknown" if isinstance(member, Outside) else member.loss
 
 
 def _posterior_power(member: Model | Outside) -> float:
@@ -63,35 +77,12 @@ class Rule:
     objective: Objective = "macro-f1"
     venomous: np.ndarray | None = None  # [classes]
 
-    def answers(self, probabilities: np.ndarray, expected: np.ndarray, bar: Column, balance: Column) -> np.ndarray:
-        """probabilities: [observations, classes]."""
+    def row_by_row(self, probabilities: np.ndarray) -> np.ndarray:
+        """Each row's prediction from that row alone. probabilities: [observations, classes]."""
         if self.objective == "venom-cost":
             assert self.venomous is not None
             return np.asarray(expected_venom_costs(probabilities, self.venomous).argmin(1))
-        if self.objective == "macro-f1" and np.any(balance):
-            return best_for_macro_f1(probabilities, expected, bar, balance)
         return np.asarray(probabilities.argmax(1))
-
-
-def best_for_macro_f1(probabilities: np.ndarray, expected: np.ndarray, bar: Column, balance: Column) -> np.ndarray:
-    """`expected`: each class's probabilities, summed over all the observations that are scored together.
-
-    One more answer raises a class's F1 by about (p - F1 / 2) / its count, and the bar stands for F1 / 2.
-    """
-    gains = (probabilities - bar) * np.exp(-balance * np.log(expected + LEAST_COUNT, dtype=np.float32))
-    is_plausible = probabilities >= np.minimum(LEAST_PROBABILITY, probabilities.max(1, keepdims=True))
-    return np.asarray(np.where(is_plausible, gains, -np.inf).argmax(1))
-
-
-def spans_the_classes(expected: np.ndarray, log_sizes: np.ndarray) -> bool:
-    """Whether the observations are about as varied as the training set. If not, as with a folder of one species,
-    a class that is seldom expected is absent rather than rare, and macro F1's rule would chase it."""
-
-    def effective_classes(counts: np.ndarray) -> float:
-        shares = counts[counts > 0] / counts.sum()
-        return float(np.exp(-shares @ np.log(shares.clip(min=1e-30))))
-
-    return effective_classes(expected) >= LEAST_VARIETY * effective_classes(np.exp(log_sizes))
 
 
 def expected_venom_costs(probabilities: np.ndarray, venomous: np.ndarray) -> np.ndarray:

@@ -6,11 +6,15 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from snakeclef.scoring.decisions import Decisions, Rule, effective_photos, spans_the_classes
-from snakeclef.scoring.observations import TEST, Observations
+from snakeclef.scoring.class_mix import Candidates
+from snakeclef.scoring.decisions import Decisions, Rule, effective_photos
+from snakeclef.scoring.macro_f1 import best_for_macro_f1
+from snakeclef.scoring.observations import ROWS_IN_CACHE, TEST, Observations
 
 # exp(-60) is above zero in float32, so no member can veto a class.
 LOGIT_RANGE = 60
+# Reads one value of the decisions for each observation: [observations, 1].
+Setting = Callable[[Callable[[Decisions], float]], np.ndarray]
 
 
 def below_top(logits: np.ndarray) -> np.ndarray:
@@ -54,7 +58,7 @@ def combine(observations: Observations, by_part: Sequence[Decisions], rule: Rule
     power = np.where(photos > 0, setting(lambda chosen: chosen.frequency_power), np.float32(1))
 
     steps = {name: np.full(len(table), -1) for name in ("photos", *(f"+ {field}" for field in strengths))}
-    is_held_out = (table["fold"] != TEST).to_numpy()
+    is_held_out, guess = (table["fold"] != TEST).to_numpy(), np.zeros(len(table), int)
     for rows in observations.slices():
         scores = total[rows]
         scores /= np.maximum(photos[rows], 1)
@@ -66,22 +70,50 @@ def combine(observations: Observations, by_part: Sequence[Decisions], rule: Rule
             if is_held_out[rows].any():
                 step[rows] = scores.argmax(1)
         total[rows] = softmax(scores + power[rows] * observations.log_sizes(rows))
+        guess[rows] = rule.row_by_row(total[rows])
 
-    bar, balance = setting(lambda chosen: chosen.bar), setting(lambda chosen: chosen.balance)
-    guess = np.zeros(len(table), int)
-    for together in (is_held_out, ~is_held_out):
-        expected = together.astype(np.float32) @ total
-        balanced = balance * spans_the_classes(expected, observations.priors[TEST].log_sizes)
-        for rows in observations.slices():
-            if (theirs := together[rows]).any():
-                guess[rows][theirs] = rule.answers(total[rows], expected, bar[rows], balanced[rows])[theirs]
+    if rule.objective == "macro-f1":
+        uses_rule = setting(lambda chosen: chosen.balance)[:, 0] > 0
+        # Each fold is a test of its own, so the mix that is expected of it has not counted its labels.
+        for fold in table["fold"][uses_rule].unique():
+            together = np.flatnonzero(uses_rule & (table["fold"] == fold))
+            guess[together] = _for_macro_f1(observations, setting, total, together)
     members = sum(np.bincount(observations.of_photo, count) > 0 for count in observations.models.values())
     table = table.assign(members=members, guess=guess, confidence=total[np.arange(len(table)), guess])
     return Ensemble(table, total, steps | {"+ frequency, objective": guess}, photo_guesses)
 
 
+def _for_macro_f1(
+    observations: Observations, setting: Setting, probabilities: np.ndarray, rows: np.ndarray
+) -> np.ndarray:
+    """Where the assumed mix is in doubt, the argmax stands unless both ends of the doubt prefer one other class."""
+    candidates = Candidates.of(probabilities, rows)
+    power, doubt = setting(lambda chosen: chosen.mix_power), setting(lambda chosen: chosen.mix_doubt)
+    ends = [power - doubt, power + doubt] if doubt[rows].any() else [power]
+    best = [best_for_macro_f1(candidates, _expected_counts(observations, setting, rows, end)) for end in ends]
+    return np.where(best[0] == best[-1], best[0], candidates.classes[:, 0])
+
+
+def _expected_counts(observations: Observations, setting: Setting, rows: np.ndarray, power: np.ndarray) -> np.ndarray:
+    """[classes]: how many of these rows of one fold each class would have, going by their metadata alone.
+
+    Without the metadata, a test from one country would look like a shift, and its prior would count twice.
+    """
+    alike = observations.table.iloc[rows].groupby(["part", *observations.fields], sort=False).ngroup()
+    _, first, counts = np.unique(alike, return_index=True, return_counts=True)
+    strengths = {name: setting(lambda chosen: chosen.strengths[name]) for name in observations.fields}  # noqa: B023
+    expected = np.zeros(observations.classes)
+    for start in range(0, len(first), ROWS_IN_CACHE):
+        block = rows[first[start : start + ROWS_IN_CACHE]]
+        scores = power[block] * observations.log_sizes(block)
+        for field, strength in strengths.items():
+            scores += strength[block] * observations.log_prior(field, block)
+        expected += counts[start : start + ROWS_IN_CACHE].astype(np.float32) @ softmax(scores)
+    return expected
+
+
 def _pool(
-    observations: Observations, setting: Callable[[Callable[[Decisions], float]], np.ndarray], softened: np.ndarray
+    observations: Observations, setting: Setting, softened: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]:
     """The sum over each observation's photos of the members' weighted mean, and the count of those photos.
 

@@ -88,12 +88,12 @@ class Observations:
             rows = shared[start : start + ROWS_IN_CACHE]
             yield rows, sums[start : start + ROWS_IN_CACHE] / self.models[member][rows, None].astype(np.float32)
 
-    def log_sizes(self, rows: slice) -> np.ndarray:
+    def log_sizes(self, rows: slice | np.ndarray) -> np.ndarray:
         """[rows, classes], and so is `log_prior`."""
         sizes, place = self._sizes
         return np.asarray(sizes[place[rows]])
 
-    def log_prior(self, field: str, rows: slice) -> np.ndarray:
+    def log_prior(self, field: str, rows: slice | np.ndarray) -> np.ndarray:
         matrix, place = self._fields[field]
         return np.asarray(matrix[place[rows]])
 

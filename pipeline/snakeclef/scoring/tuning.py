@@ -1,17 +1,14 @@
 """Fit the decisions on held-out observations, with a pull towards the safe ones that fades as rows grow."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from itertools import product
 from typing import Self
 
 import numpy as np
 import pandas as pd
 
-from snakeclef.scoring.decisions import Decisions, best_for_macro_f1, effective_photos
+from snakeclef.scoring.decisions import Decisions, effective_photos
 from snakeclef.scoring.ensemble import below_top, softmax
-from snakeclef.scoring.metrics import Tally
 from snakeclef.scoring.observations import PARTS, TEST, Observations, Source
 
 SAMPLE_CELLS = 2**25  # of each member's logits. A dozen numbers are fitted, so more rows would change little.
@@ -20,9 +17,7 @@ CANDIDATES = 40
 # How far from its safe value each setting is expected to lie. Temperature, sharpness and weight are logarithms.
 SPREADS = {"temperature": 0.5, "sharpness": 0.3, "correlation": 0.25, "power": 0.3, "weight": 0.5, "strength": 0.3}
 POOLING_EVIDENCE = 3  # the log-likelihood by which pooling probabilities must win
-BARS_AND_BALANCES = [(0, 0), *product((0.1, 0.2, 0.3), (0.5, 1))]
-# What the argmax and the safe rule are credited with, over the root of the rows, so that chance does not beat them.
-FAVOUR = 0.6
+CALIBRATING_ROWS = 200  # with fewer, the power stays near its safe value, and as much in doubt
 
 
 def draw_sample(observations: Observations) -> Observations | None:
@@ -54,9 +49,12 @@ def tune(sample: Observations | None, safe: Decisions, fit_powers: bool = True) 
     """For each part, what the other parts chose. The last, for the test, is chosen by all."""
     if sample is None:
         return [safe] * (PARTS + 1)
-    rows = _Shortlists.of(sample, safe)
+    # A fixed power is put in afterwards, so that the other values do not bend to undo it.
+    start = safe.at_training_mix()
+    rows = _Shortlists.of(sample, start)
     parts = sample.table["part"].to_numpy()
-    return [_fit(rows.where(parts != part), safe, fit_powers) for part in range(PARTS + 1)]
+    fitted = [_fit(rows.where(parts != part), start) for part in range(PARTS + 1)]
+    return fitted if fit_powers else [chosen.at_power(safe.frequency_power) for chosen in fitted]
 
 
 @dataclass(frozen=True)
@@ -113,7 +111,7 @@ def _mean_by_observation(values: np.ndarray, photos: np.ndarray) -> np.ndarray:
     return np.asarray(csr_array((shares, np.arange(len(shares)), np.r_[0, photos.cumsum()])) @ values)
 
 
-def _fit(rows: _Shortlists, safe: Decisions, fit_powers: bool) -> Decisions:
+def _fit(rows: _Shortlists, safe: Decisions) -> Decisions:
     listed = rows.where(rows.hits.sum(1) > 0)
     if not len(listed.truth):
         return safe
@@ -121,10 +119,10 @@ def _fit(rows: _Shortlists, safe: Decisions, fit_powers: bool) -> Decisions:
     first = listed.photos.cumsum() - listed.photos
     temperatures = {member: _temperature(logits[first], listed.hits) for member, logits in listed.logits.items()}
     start = replace(safe, temperatures=safe.temperatures | temperatures)
-    by_logits, loss = _Model(listed, start).fit(fit_powers)
-    by_probabilities, other_loss = _Model(listed, replace(start, pooling="probabilities")).fit(fit_powers)
+    by_logits, loss = _Model(listed, start).fit()
+    by_probabilities, other_loss = _Model(listed, replace(start, pooling="probabilities")).fit()
     best = by_probabilities if other_loss < loss - POOLING_EVIDENCE else by_logits
-    return _with_best_rule(rows, best) if fit_powers else best
+    return replace(best, mix_doubt=0) if len(listed.truth) >= CALIBRATING_ROWS else best
 
 
 def _temperature(logits: np.ndarray, hits: np.ndarray) -> float:
@@ -147,10 +145,10 @@ class _Model:
             np.log(start.sharpness), start.correlation, start.frequency_power, list(start.strengths.values()), weights
         ]
 
-    def fit(self, fit_power: bool) -> tuple[Decisions, float]:
+    def fit(self) -> tuple[Decisions, float]:
         start, fields = self.start, self.terms - 1
         kinds = ["sharpness", "correlation", "power", *["strength"] * fields, *["weight"] * len(self.members)]
-        power = (-1, 2) if fit_power else (start.frequency_power, start.frequency_power)
+        power = -1.0, max(2, start.frequency_power + 1)
         bounds = {"sharpness": (-3, 3), "correlation": (0, 1), "power": power, "strength": (0, 3), "weight": (-30, 30)}
         spreads, limits = [SPREADS[kind] for kind in kinds], [bounds[kind] for kind in kinds]
         best, loss = _minimise(self.objective, self.vector.tolist(), spreads, limits, len(self.hits))
@@ -212,19 +210,3 @@ def _minimise(
 
     result = minimize(penalised, safe, jac=True, method="L-BFGS-B", bounds=bounds, options={"ftol": 1e-5})
     return result.x, result.fun * rows
-
-
-def _with_best_rule(rows: _Shortlists, chosen: Decisions) -> Decisions:
-    """A rule must earn its place against the plain argmax."""
-    model = _Model(rows, chosen)
-    # A test set has every class. Here, a rare class with no row could only ever be a wrong answer.
-    probabilities = softmax(model.forward(model.vector)[0]) * np.isin(rows.classes, rows.truth)
-    expected = np.bincount(rows.classes.ravel(), probabilities.ravel())[rows.classes]
-
-    def merit(rule: tuple[float, float]) -> float:
-        guess = rows.classes[np.arange(len(rows.truth)), best_for_macro_f1(probabilities, expected, *rule)]
-        favour = FAVOUR * (rule in ((0, 0), (chosen.bar, chosen.balance))) / math.sqrt(len(guess))
-        return Tally.of(rows.truth, guess).macro_f1() + favour
-
-    bar, balance = max(BARS_AND_BALANCES, key=merit)
-    return replace(chosen, bar=bar, balance=balance)
