@@ -5,9 +5,11 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from scipy.optimize import approx_fprime
 from sklearn.metrics import f1_score
 
+from helpers import member_settings
 from snakeclef.members import Model, Outside
 from snakeclef.scoring import tuning
 from snakeclef.scoring.decisions import Decisions, Rule
@@ -16,6 +18,7 @@ from snakeclef.scoring.metrics import Tally, venom_scores
 from snakeclef.scoring.observations import PARTS, TEST, Observations, Source
 from snakeclef.scoring.priors import Prior, count_observations
 from snakeclef.settings import Priors
+from snakeclef.vision.losses import elal_shift
 
 NO_RANGES = pd.DataFrame({"code": [], "class_id": []})
 
@@ -186,3 +189,31 @@ def test_a_fixed_frequency_power_fixes_nothing_else(power):
     assert gain_over_argmax(test, decisions, test.photos["label"] < 18) > 5
     assert [chosen.frequency_power for chosen in decisions] == [power] * (PARTS + 1)
     assert (decisions[-1].sharpness, decisions[-1].strengths) == (free[-1].sharpness, free[-1].strengths)
+
+
+def untuned_power(sizes, **settings):
+    members = {"m": Model(backbone="none", **settings)}
+    return Decisions.safe(members, [], Priors(), {"m": np.array(sizes)}).frequency_power
+
+
+@pytest.mark.parametrize("tau", [0.5, 1, 2])
+@pytest.mark.parametrize("beta", [0, 0.5, 0.9, 0.99, 0.999, 1 - 1e-6])
+def test_the_untuned_power_gives_back_what_the_loss_took_out(beta, tau):
+    rare, common = elal_shift(torch.tensor([5, 400]), beta, tau).tolist()
+    assert 80 ** untuned_power([5, 400], beta=beta, tau=tau) == pytest.approx(np.exp(common - rare), rel=1e-3)
+
+
+def test_the_untuned_power_with_huge_classes_and_with_equal_ones():
+    assert untuned_power([3, 40, 200_000]) == 1
+    assert untuned_power([1, 1, 1], beta=0.5) == pytest.approx(np.log2(1.5))  # two photos count as 1.5
+
+
+def test_a_member_with_beta_0_gets_the_power_of_cross_entropy(project):
+    project.run("run", *member_settings(beta=0, folds=[], epochs=1))
+    assert project.report()["decisions"]["frequency_power"] == 0
+
+
+def test_a_large_tau_is_not_cut_off_by_tuning():
+    observations, _ = simulated(0, 6, classes=3)
+    safe = Decisions.safe({"m0": Model(backbone="none", tau=3)}, ["place"], Priors())
+    assert tuned(observations, safe)[-1].frequency_power == pytest.approx(3, abs=0.3)

@@ -11,10 +11,12 @@ from snakeclef.scoring.metrics import VENOM_COSTS
 from snakeclef.settings import Objective, Priors
 
 Column = float | np.ndarray  # one value, or [observations, 1]
-# The power of class size that makes a member's logits a posterior. Another's loss is not known.
-POWER_BY_LOSS = {"elal": 1.0, "cross-entropy": 0.0, "seesaw": 0.5, "unknown": 0.5}
+# The power of class size that makes a member's logits a posterior. ELAL's follows from its settings.
+POWER_BY_LOSS = {"cross-entropy": 0.0, "seesaw": 0.5, "unknown": 0.5}
 # How far that power may be off before it is tuned. Even with a known loss, an untuned temperature has that effect.
 DOUBT_BY_LOSS = {"elal": 0.25, "cross-entropy": 0.25, "seesaw": 0.5, "unknown": 0.5}
+# From ELAL's default β upwards, the loss is taken as logit adjustment.
+ADJUSTMENT_BETA: float = Model.model_fields["beta"].default
 
 
 @dataclass(frozen=True)
@@ -35,12 +37,22 @@ class Decisions:
     bar: float = 0  # unused, but exports of 0.1.0 store it
 
     @classmethod
-    def safe(cls, members: Mapping[str, Model | Outside], fields: Sequence[str], priors: Priors) -> Self:
-        """What holds with no held-out rows, and what tuning shrinks towards. With masks, the paper's."""
+    def safe(
+        cls,
+        members: Mapping[str, Model | Outside],
+        fields: Sequence[str],
+        priors: Priors,
+        class_sizes: Mapping[str, np.ndarray] | None = None,
+    ) -> Self:
+        """What holds with no held-out rows, and what tuning shrinks towards. With masks, the paper's.
+
+        class_sizes: by member, [classes], its training photos. ELAL needs them where β is below its default.
+        """
+        sizes = class_sizes or {}
         total = sum(member.weight for member in members.values())
         weights = {name: member.weight / total for name, member in members.items()}
         ones = weights, dict.fromkeys(members, 1.0), dict.fromkeys(fields, 1.0)
-        power = sum(weights[name] * _posterior_power(member) for name, member in members.items())
+        power = sum(weights[name] * _posterior_power(member, sizes.get(name)) for name, member in members.items())
         doubt = sum(weights[name] * DOUBT_BY_LOSS[_loss(member)] for name, member in members.items())
         safe = cls(*ones, frequency_power=power, mix_doubt=doubt, balance=1)
         if priors.kind == "masks":
@@ -61,10 +73,19 @@ def _loss(member: Model | Outside) -> str:
     return "unknown" if isinstance(member, Outside) else member.loss
 
 
-def _posterior_power(member: Model | Outside) -> float:
-    if isinstance(member, Outside):
-        return POWER_BY_LOSS["unknown"]
-    return POWER_BY_LOSS[member.loss] * (member.tau if member.loss == "elal" else 1)
+def _posterior_power(member: Model | Outside, class_sizes: np.ndarray | None) -> float:
+    """ELAL takes τ · log(1 - β^size) out of the logits. The power is the slope of that against log size."""
+    if isinstance(member, Outside) or member.loss != "elal":
+        return POWER_BY_LOSS[_loss(member)]
+    if member.beta >= ADJUSTMENT_BETA:
+        return member.tau
+    if member.beta == 0:
+        return POWER_BY_LOSS["cross-entropy"]
+    assert class_sizes is not None
+    sizes = class_sizes.clip(min=1).astype(float)
+    if sizes.min() == sizes.max():  # A slope needs two sizes.
+        sizes = sizes[0] + np.arange(2)
+    return member.tau * float(np.polyfit(np.log(sizes), np.log1p(-(member.beta**sizes)), 1)[0])
 
 
 def effective_photos(photos: np.ndarray, correlation: Column) -> np.ndarray:

@@ -51,7 +51,8 @@ def priors_by_fold(run: Run, counts: pd.DataFrame, fields: Sequence[str], photos
 
 def decide(run: Run, sample: Observations | None, fields: Sequence[str]) -> list[Decisions]:
     """For each part of the held-out observations, and last for the test."""
-    safe = Decisions.safe(run.members, fields, run.recipe.priors)
+    class_sizes = {job.member: job.train["class_id"].value_counts().to_numpy() for job in run.jobs}
+    safe = Decisions.safe(run.members, fields, run.recipe.priors, class_sizes)
     if not run.recipe.tunes:
         return [safe] * (PARTS + 1)
     return tune(sample, safe, fit_powers=run.recipe.priors.frequency_power is None)
