@@ -217,3 +217,19 @@ def test_a_large_tau_is_not_cut_off_by_tuning():
     observations, _ = simulated(0, 6, classes=3)
     safe = Decisions.safe({"m0": Model(backbone="none", tau=3)}, ["place"], Priors())
     assert tuned(observations, safe)[-1].frequency_power == pytest.approx(3, abs=0.3)
+
+
+@pytest.mark.parametrize(("named", "predictions"), [((), 3), (("decisions.objective=macro-f1",), 2)])
+def test_masks_take_the_argmax_unless_macro_f1_is_named(project, named, predictions):
+    """Synthetic external predictions: two classes, and one row where a third leads by a little."""
+    test = pd.DataFrame({"observation_id": range(10**6, 10**6 + 200), "endemic": False, "country": "", "code": ""})
+    test["file_path"] = test["observation_id"].astype(str) + ".jpg"
+    test.to_csv(project.table_path("test"), index=False)
+    classes = project.table("train")["class_id"].value_counts().index.astype(str)
+    logits = 20 * np.eye(len(classes))[np.arange(200) % 2]
+    logits[0, 2] = 20.2
+    scores = pd.concat([test["file_path"], pd.DataFrame(logits, columns=classes)], axis=1)
+    scores.to_parquet(project.folder / "scores.parquet")
+    (project.folder / "tiny.toml").write_text('[members.external]\nscores = "scores.parquet"')
+    project.run("run", "--set", "priors.kind=masks", "priors.fields=[]", *named)
+    assert project.submission()["class_id"].nunique() == predictions

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -53,6 +54,8 @@ def decide(run: Run, sample: Observations | None, fields: Sequence[str]) -> list
     """For each part of the held-out observations, and last for the test."""
     class_sizes = {job.member: job.train["class_id"].value_counts().to_numpy() for job in run.jobs}
     safe = Decisions.safe(run.members, fields, run.recipe.priors, class_sizes)
+    if "objective" in run.recipe.decisions.model_fields_set:  # Masks take the argmax unless an objective is named.
+        safe = replace(safe, balance=1)
     if not run.recipe.tunes:
         return [safe] * (PARTS + 1)
     return tune(sample, safe, fit_powers=run.recipe.priors.frequency_power is None)
