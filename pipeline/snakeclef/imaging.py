@@ -15,7 +15,7 @@ from PIL.TiffImagePlugin import TiffImageFile
 MAX_PIXELS = 250_000_000
 # No format that runs a helper program (EPS) is opened.
 FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "HEIF", "AVIF", "BMP", "GIF")
-THUMBNAIL_SIDE = 12
+THUMBNAIL_SIDE = 32
 Tag = ExifTags.Base
 WHITE_IS_ZERO, SIGNED = 0, 2  # values of TIFF's PhotometricInterpretation and SampleFormat
 
@@ -28,7 +28,9 @@ class Check(NamedTuple):
     digest: str = ""  # of the file's bytes; empty when the photo cannot be used
     short_side: int = 0
     problem: str = ""
-    thumbnail: bytes = b""  # grey, for finding copies
+    thumbnail: bytes = b""  # RGB, for finding copies
+    camera: str = ""
+    taken: str = ""  # EXIF's date and time, as written, then a dot and any fraction of a second
 
 
 def open_photo(content: bytes) -> Image.Image:
@@ -116,9 +118,11 @@ def looks_like_a_photo(path: Path) -> bool:
 def check(path: Path) -> Check:
     try:
         content = path.read_bytes()
-        header = open_photo(content)
-        is_truncated = _is_truncated(header, content)
-        grey = decode(content, least_side=96).convert("L")
+        photo = open_photo(content)
+        short_side, is_truncated = min(photo.size), _is_truncated(photo, content)
+        camera, taken = _camera_and_time(photo)
+        photo.draft(None, (3 * THUMBNAIL_SIDE,) * 2)
+        thumbnail = _upright_rgb(photo).resize((THUMBNAIL_SIDE,) * 2, Image.Resampling.BILINEAR, reducing_gap=4)
     except FileNotFoundError:
         return Check(problem="missing")
     except UnidentifiedImageError:
@@ -126,8 +130,24 @@ def check(path: Path) -> Check:
     except Exception as error:  # Decoders raise many kinds of error on damaged files.
         return Check(problem=f"unreadable: {error}")
     problem = "truncated: used as far as it goes" if is_truncated else ""
-    thumbnail = grey.resize((THUMBNAIL_SIDE, THUMBNAIL_SIDE), Image.Resampling.BILINEAR).tobytes()
-    return Check(hashlib.sha256(content).hexdigest()[:16], min(header.size), problem, thumbnail)
+    return Check(hashlib.sha256(content).hexdigest()[:16], short_side, problem, thumbnail.tobytes(), camera, taken)
+
+
+def _camera_and_time(photo: Image.Image) -> tuple[str, str]:
+    """The plain DateTime tag is not used: an editor sets it, seconds apart, on every photo that it exports."""
+    if photo.format == "PNG":
+        photo.load()  # EXIF may follow the pixels, and an error in those must not be swallowed below.
+    try:
+        exif = photo.getexif()
+        tags = {**exif, **exif.get_ifd(ExifTags.IFD.Exif)}
+    except Exception:  # Pillow raises many kinds of error on damaged EXIF.
+        return "", ""
+    if Tag.DateTimeOriginal not in tags:
+        return "", ""
+    wanted = Tag.Make, Tag.Model, Tag.BodySerialNumber, Tag.DateTimeOriginal, Tag.SubsecTimeOriginal
+    *names, time, fraction = (str(tags.get(tag, "")).partition("\0")[0].strip()[:64] for tag in wanted)
+    # The frame's size is all that tells unnamed cameras apart.
+    return "/".join(names) if any(names) else str(sorted(photo.size)), f"{time}.{fraction}"
 
 
 def _is_truncated(photo: Image.Image, content: bytes) -> bool:

@@ -40,6 +40,8 @@ def audit(dataset: Dataset, problems: pd.DataFrame) -> dict[str, Any]:
         "with_different_labels": int(problems["problem"].str.startswith(CONFLICT).sum()),
         "shared_by_train_and_test": int(problems["problem"].str.startswith(SHARED).sum()),
     }
+    bursts = dataset.photos.drop_duplicates("file_path")["burst"][lambda burst: burst != ""]
+    facts["bursts"] = {"count": bursts.nunique(), "photos": len(bursts)}
     if "code" in dataset.default_fields:
         seen, asked = set(train["code"].unique()) - {UNKNOWN}, set(test["code"].unique()) - {UNKNOWN}
         facts["codes"] = {
@@ -57,10 +59,9 @@ def describe(facts: dict[str, Any], dataset: Dataset, problems: pd.DataFrame, li
     for split in ("train", "test"):
         counts = facts[split]
         faults = ", ".join(f"{count:,} {kind}" for kind, count in counts["problems"].items())
-        lines.append(
-            f"{split}: {counts['photos']:,} photos of {counts['observations']:,} observations; "
-            + (faults or "none missing or unreadable" * bool(counts["photos"]) or "so there will be no submission")
-        )
+        if not faults:
+            faults = "none missing or unreadable" if counts["photos"] else "so there will be no submission"
+        lines.append(f"{split}: {counts['photos']:,} photos of {counts['observations']:,} observations; {faults}")
     lines.append(
         f"classes: {facts['classes']:,}, with {sizes['least']:,} to {sizes['most']:,} photos "
         f"(median {sizes['median']:g}); tail: {facts['tail_classes']:,} have under {TAIL_PHOTOS}; "
@@ -79,6 +80,10 @@ def describe(facts: dict[str, Any], dataset: Dataset, problems: pd.DataFrame, li
         lines.append(
             f"copies: {copies['photos']:,} photos have one, and stay in its fold; {copies['with_different_labels']:,} "
             f"differ in label; {copies['shared_by_train_and_test']:,} are shared by train and test"
+        )
+    if (bursts := facts["bursts"])["photos"]:
+        lines.append(
+            f"bursts: {bursts['count']:,}, of {bursts['photos']:,} photos taken seconds apart; each stays in one fold"
         )
     if len(problems):
         lines += [f"  {row.file_path}: {row.problem}" for row in problems[:LISTED].itertuples()]

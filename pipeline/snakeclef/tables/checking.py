@@ -8,18 +8,25 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from snakeclef import imaging
-from snakeclef.artifacts import file_digest, fingerprint
+from snakeclef.artifacts import FORMAT, file_digest, fingerprint
 from snakeclef.console import progress
 from snakeclef.tables import copies
+from snakeclef.tables.bursts import find_bursts, without_chains
 from snakeclef.tables.dataset import Dataset
 from snakeclef.tables.reading import places
-from snakeclef.tables.scores import write_table
+from snakeclef.tables.scores import VERSION_KEY
+from snakeclef.workspace import atomic
 
-CHUNK = 2048
+CHUNK = 256
 SAVE_SECONDS = 60
-FOUND = ["digest", "original", "short_side", "problem"]
+ROWS_AT_ONCE = 2**14
+FOUND = ["digest", "original", "burst", "short_side", "problem"]
+# The code that shapes a memo, from this folder. It is named by path, since importing some of it is slow.
+SOURCES = ("../imaging.py", "alignment.py", "bursts.py", "checking.py", "copies.py", "matching.py", "neighbours.py")
 
 
 class Unchecked(Exception):
@@ -27,21 +34,26 @@ class Unchecked(Exception):
 
 
 def with_checks(dataset: Dataset, memo_folder: Path, may_check: bool = True, again: bool = False) -> Dataset:
-    """Add the columns digest, original, short_side, problem and usable."""
-    source = fingerprint([file_digest(Path(str(module.__file__))) for module in (imaging, copies)])
-    memo = memo_folder / f"checks-{source}.parquet"
+    """Add the columns digest, original, burst, short_side, problem and usable."""
+    source = fingerprint([file_digest(Path(__file__).parent / name) for name in SOURCES])
+    memo, pairs_memo = (memo_folder / f"{kind}-{source}.parquet" for kind in ("checks", "pairs"))
     place, locations = pd.factorize(dataset.photos["location"])
     files = pd.DataFrame({"location": locations, "stamp": _stamps(dataset.folder, locations.tolist())})
-    is_remembered = memo.exists() and not again
-    known = pd.read_parquet(memo, columns=[*files, *FOUND]) if is_remembered else None
+    known = None if again else _recall(memo, [*files, *FOUND])
     if known is None or not known[list(files)].equals(files) or known["original"].isna().any():
         if not may_check:
             raise Unchecked
-        known = files.merge(pd.read_parquet(memo) if is_remembered else _checked(files[:0], []), on=list(files))
+        nothing = _checked(files[:0], [])
+        known = None if again else _recall(memo, nothing.columns.tolist())
+        known = nothing if known is None else files.merge(known, on=list(files))
         unknown = files[places(files["location"], known["location"]) < 0]
         known = files.merge(_check_all(dataset.folder, unknown, known, memo), on=list(files))
-        known["original"] = copies.find_originals(dataset.folder, known)
-        write_table(memo, known)
+        pairs = None if again else _recall(pairs_memo, list(copies.PAIR_COLUMNS))
+        known["original"], pairs = copies.find_originals(dataset.folder, known, pairs)
+        known["burst"] = find_bursts(known)
+        known["original"] = without_chains(known)
+        _remember(pairs_memo, pairs)
+        _remember(memo, known)
     found = known[FOUND].iloc[place].set_axis(dataset.photos.index)
     return replace(dataset, photos=pd.concat([dataset.photos, found], axis=1).assign(usable=found["digest"] != ""))
 
@@ -49,9 +61,29 @@ def with_checks(dataset: Dataset, memo_folder: Path, may_check: bool = True, aga
 def without_checks(dataset: Dataset) -> Dataset:
     """For a recipe of outside members alone, which opens no photo."""
     photos = dataset.photos.assign(
-        digest=dataset.photos["file_path"], original="", short_side=0, problem="", usable=True
+        digest=dataset.photos["file_path"], original="", burst="", short_side=0, problem="", usable=True
     )
     return replace(dataset, photos=photos)
+
+
+def _recall(memo: Path, columns: list[str]) -> pd.DataFrame | None:
+    """None for a memo that is absent or damaged: it is only a cache."""
+    try:
+        with pq.ParquetFile(memo, page_checksum_verification=True) as file:
+            groups = [file.read_row_group(group, columns).to_pandas() for group in range(file.num_row_groups)]
+            table: pd.DataFrame = pd.concat(groups, ignore_index=True)[columns]
+            return table if len(table) == file.metadata.num_rows else None
+    except (OSError, ValueError, KeyError, pa.ArrowException):
+        return None
+
+
+def _remember(memo: Path, table: pd.DataFrame) -> None:
+    """With checksums, since a changed byte can leave Parquet readable. In parts, to spare a copy of the thumbnails."""
+    schema = pa.Schema.from_pandas(table, preserve_index=False).with_metadata({VERSION_KEY: str(FORMAT)})
+    options = {"write_page_checksum": True, "use_dictionary": False, "write_statistics": False}
+    with atomic(memo) as draft, pq.ParquetWriter(draft, schema, **options) as writer:
+        for start in range(0, len(table), ROWS_AT_ONCE):
+            writer.write_table(pa.Table.from_pandas(table[start : start + ROWS_AT_ONCE], schema, preserve_index=False))
 
 
 def _stamps(folder: Path, locations: list[str]) -> np.ndarray:
@@ -75,11 +107,12 @@ def _check_all(folder: Path, unknown: pd.DataFrame, known: pd.DataFrame, memo: P
             parts.append(_checked(chunk, list(pool.map(imaging.check, [folder / name for name in chunk["location"]]))))
             bar.update(len(chunk))
             if time.monotonic() - saved > SAVE_SECONDS:
-                write_table(memo, pd.concat(parts).assign(original=None))
+                _remember(memo, pd.concat(parts).assign(original=None, burst=None))
                 saved = time.monotonic()
     return pd.concat(parts)
 
 
 def _checked(files: pd.DataFrame, checks: list[imaging.Check]) -> pd.DataFrame:
     found = pd.DataFrame(checks, files.index, list(imaging.Check._fields))
-    return pd.concat([files, found.astype({"digest": str, "short_side": int, "problem": str})], axis=1)
+    summaries = copies.summarise(found.pop("thumbnail").tolist()).set_axis(files.index)
+    return pd.concat([files, found.astype(dict.fromkeys(found, str) | {"short_side": int}), summaries], axis=1)

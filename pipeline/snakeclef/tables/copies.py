@@ -1,21 +1,26 @@
-"""Copies of one photo: the same bytes, or resized and saved again. The time grows as n log n."""
+"""Copies of one photo: the same bytes, or near-duplicates. docs/duplicates.md has the method and its limits."""
 
-from collections.abc import Sequence
+import os
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from PIL import Image, ImageFilter
 
-from snakeclef import imaging
+from snakeclef.console import progress
+from snakeclef.imaging import THUMBNAIL_SIDE
+from snakeclef.tables import neighbours
 
-ORDERS, NEIGHBOURS, CANDIDATES = 16, 2, 2
-THUMBNAIL_LIKENESS = 0.98
-DETAIL_SIDE, DETAIL_LIKENESS = 48, 0.85
-COLOUR_SIDE, COLOUR_TOLERANCE = 8, 16
-ROWS_AT_ONCE = 2**16
+# More files than this that look alike are a fixed scene, and one fold should not get them all.
+MAX_GROUP = 64
+# After this many neighbours have differed in full, a photo tries no more. Frames of one scene would try them all.
+MAX_MISSES = 2
+PAIRS_AT_ONCE = 256
+UNTRIED, DIFFERENT, SAME = 0, 1, 2
+WARP = [f"warp_{entry}" for entry in range(6)]
+# What is remembered of a pair: two digests as numbers, how their thumbnails match, and the verdict on the photos.
+PAIR_COLUMNS = {"left": "uint64", "right": "uint64", "difference": "float32", "verdict": "int8"}
+PAIR_COLUMNS |= dict.fromkeys(WARP, "float32")
 
 
 def components(count: int, left: np.ndarray, right: np.ndarray) -> np.ndarray:
@@ -27,59 +32,103 @@ def components(count: int, left: np.ndarray, right: np.ndarray) -> np.ndarray:
     return groups
 
 
-def find_originals(folder: Path, checks: pd.DataFrame) -> pd.Series:
-    """For each row of `checks` (location, digest, thumbnail), a digest that all its copies share."""
+def summarise(thumbnails: list[bytes]) -> pd.DataFrame:
+    """What is kept of each RGB thumbnail: the columns thumbnail, now grey, and descriptor."""
+    blank = bytes(3 * THUMBNAIL_SIDE**2)
+    pixels = np.frombuffer(b"".join(one or blank for one in thumbnails), np.uint8)
+    pixels = pixels.reshape(-1, THUMBNAIL_SIDE, THUMBNAIL_SIDE, 3)
+    greys = (pixels @ np.array([0.299, 0.587, 0.114], np.float32)).round().astype(np.uint8)
+    columns = {"thumbnail": greys, "descriptor": neighbours.describe(pixels)}
+    return pd.DataFrame({name: [row.tobytes() for row in rows] for name, rows in columns.items()}, dtype=object)
+
+
+def find_originals(folder: Path, checks: pd.DataFrame, known: pd.DataFrame | None) -> tuple[pd.Series, pd.DataFrame]:
+    """For each row of `checks` (location, digest, thumbnail, descriptor), a digest that all its copies share.
+
+    The second result lists the pairs that were compared. Passed back as `known`, they are not compared again.
+    """
+    if known is None:
+        known = pd.DataFrame(columns=list(PAIR_COLUMNS)).astype(PAIR_COLUMNS)
     distinct = checks[checks["digest"] != ""].drop_duplicates("digest").sort_values("digest")
     if distinct.empty:
-        return checks["digest"]
-    thumbnails = np.frombuffer(b"".join(distinct["thumbnail"]), np.uint8).reshape(len(distinct), -1)
-    pairs = _alike_thumbnails(thumbnails)
-    locations = distinct["location"].to_numpy()
-    with ThreadPoolExecutor() as pool:
-        pairs = pairs[np.flatnonzero(list(pool.map(partial(_same_photo, folder), locations[pairs].tolist())))]
-    groups = components(len(distinct), pairs[:, 0], pairs[:, 1])
+        return checks["digest"], known
+    descriptors = np.frombuffer(b"".join(distinct["descriptor"]), np.int8).reshape(len(distinct), -1)
+    photos, others, mirrored = neighbours.candidates(descriptors)
+    ends = np.sort([photos, others], 0)
+    _, firsts, pair_of = np.unique(ends[0] * len(distinct) + ends[1], return_index=True, return_inverse=True)
+    ends = ends[:, firsts]
+    pairs = _match_thumbnails(distinct, ends, mirrored[firsts], known)
+    tries = pd.DataFrame({"photo": photos, "pair": pair_of, "difference": pairs["difference"].to_numpy()[pair_of]})
+    tries = tries[np.isfinite(tries["difference"])].sort_values(["difference", "pair"])
+    groups, pairs["verdict"] = _link([folder / name for name in distinct["location"]], ends, pairs, tries)
     originals = distinct["digest"].iloc[np.unique(groups, return_index=True)[1][groups]]
-    return checks["digest"].map(originals.set_axis(distinct["digest"])).fillna("")
+    return checks["digest"].map(originals.set_axis(distinct["digest"])).fillna(""), pairs
 
 
-def _alike_thumbnails(thumbnails: np.ndarray) -> np.ndarray:
-    """Each thumbnail's closest few: [pairs, 2]. Sorted by the signs of random projections, copies lie side by side."""
-    count, rng = len(thumbnails), np.random.default_rng(0)
-    unit = _unit_rows(thumbnails)
-    found = []
-    for _ in range(ORDERS):
-        plane = rng.standard_normal((unit.shape[1], 64), np.float32)
-        signs = [
-            np.packbits(unit[start : start + ROWS_AT_ONCE] @ plane > 0, 1) for start in range(0, count, ROWS_AT_ONCE)
-        ]
-        order = np.concatenate(signs).view(">u8")[:, 0].argsort(kind="stable")
-        for start in range(0, count, ROWS_AT_ONCE):
-            rows = order[start : start + ROWS_AT_ONCE + NEIGHBOURS]
-            ordered = unit[rows]
-            for gap in range(1, NEIGHBOURS + 1):
-                likeness = np.einsum("ij,ij->i", ordered[:-gap], ordered[gap:])
-                close = np.flatnonzero(likeness > THUMBNAIL_LIKENESS)
-                ends = np.sort([rows[close], rows[close + gap]], 0)
-                found.append(pd.DataFrame({"left": ends[0], "right": ends[1], "likeness": likeness[close]}))
-    pairs = pd.concat(found).drop_duplicates(["left", "right"]).sort_values("likeness", ascending=False, kind="stable")
-    return pairs.groupby("left").head(CANDIDATES)[["left", "right"]].to_numpy()
+def _match_thumbnails(
+    distinct: pd.DataFrame, ends: np.ndarray, mirrored: np.ndarray, known: pd.DataFrame
+) -> pd.DataFrame:
+    """PAIR_COLUMNS for each pair of rows in ends [2, pairs]."""
+    from snakeclef.tables.alignment import match_thumbnails  # OpenCV, which a run with nothing to do is spared
+
+    left, right = np.frombuffer(bytes.fromhex("".join(distinct["digest"].tolist())), ">u8").astype(np.uint64)[ends]
+    pairs = pd.DataFrame({"left": left, "right": right}).merge(known, how="left", on=["left", "right"])
+    warps, difference = pairs[WARP].to_numpy(copy=True), pairs["difference"].to_numpy(copy=True)
+    thumbnails = distinct["thumbnail"].to_numpy()
+
+    def match(rows: np.ndarray) -> None:
+        greys = np.frombuffer(b"".join(thumbnails[ends[:, rows].ravel()]), np.uint8)
+        ones, others = greys.reshape(2, -1, THUMBNAIL_SIDE, THUMBNAIL_SIDE)
+        found, difference[rows] = match_thumbnails(ones, others, mirrored[rows])
+        warps[rows] = found.reshape(-1, len(WARP))
+
+    new = np.flatnonzero(np.isnan(difference))
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(match, [new[start : start + PAIRS_AT_ONCE] for start in range(0, len(new), PAIRS_AT_ONCE)]))
+    pairs[WARP], pairs["difference"] = warps, difference
+    return pairs.fillna({"verdict": UNTRIED}).astype(PAIR_COLUMNS)
 
 
-def _same_photo(folder: Path, pair: Sequence[str]) -> bool:
-    """Specimens on one background can share a thumbnail. Copies also share their colours and their detail."""
-    colours, details = [], []
-    for location in pair:
-        photo = imaging.decode((folder / location).read_bytes(), 4 * DETAIL_SIDE)
-        colours.append(np.asarray(photo.resize((COLOUR_SIDE,) * 2, Image.Resampling.BILINEAR), int))
-        grey = photo.convert("L").resize((DETAIL_SIDE,) * 2, Image.Resampling.BILINEAR)
-        details.append(np.asarray(grey, int).ravel() - np.asarray(grey.filter(ImageFilter.BoxBlur(2))).ravel())
-    one, other = _unit_rows(np.array(details))
-    return bool(one @ other > DETAIL_LIKENESS and np.abs(colours[0] - colours[1]).max() < COLOUR_TOLERANCE)
+def _link(
+    paths: list[Path], ends: np.ndarray, pairs: pd.DataFrame, tries: pd.DataFrame
+) -> tuple[np.ndarray, np.ndarray]:
+    """A group for each photo, and a verdict for each pair. In each round, every photo tries its next best pair."""
+    from snakeclef.tables.matching import is_same_picture
+
+    verdicts, warps = pairs["verdict"].to_numpy(copy=True), pairs[WARP].to_numpy().reshape(-1, 2, 3)
+    groups, misses = np.arange(len(paths)), np.zeros(len(paths), int)
+
+    def judge(pair: int) -> int:
+        return SAME if is_same_picture(paths[ends[0, pair]], paths[ends[1, pair]], warps[pair]) else DIFFERENT
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        for _, turn in tries.groupby(tries.groupby("photo").cumcount()):
+            photos, tried = turn["photo"].to_numpy(), turn["pair"].to_numpy()
+            left, right = groups[ends[:, tried]]
+            sizes = np.bincount(groups)
+            is_open = (left != right) & (sizes[left] + sizes[right] <= MAX_GROUP) & (misses[photos] < MAX_MISSES)
+            photos, tried = photos[is_open], tried[is_open]
+            new = np.unique(tried[verdicts[tried] == UNTRIED])
+            with progress("comparing photos", len(new)) as bar:
+                for start in range(0, len(new), PAIRS_AT_ONCE):
+                    chunk = new[start : start + PAIRS_AT_ONCE]
+                    verdicts[chunk] = list(pool.map(judge, chunk))
+                    bar.update(len(chunk))
+            misses[photos] += verdicts[tried] == DIFFERENT
+            groups = _merged(groups, ends[:, tried[verdicts[tried] == SAME]])
+    return groups, verdicts
 
 
-def _unit_rows(rows: np.ndarray) -> np.ndarray:
-    """Centred and scaled, so that a dot product is a correlation."""
-    unit = rows.astype(np.float32)
-    unit -= unit.mean(1, keepdims=True)
-    unit /= np.sqrt(np.einsum("ij,ij->i", unit, unit))[:, None] + 1e-6
-    return unit
+def _merged(groups: np.ndarray, links: np.ndarray) -> np.ndarray:
+    """Join groups along links [2, links], in their order, but never past MAX_GROUP."""
+    from scipy.cluster.hierarchy import DisjointSet
+
+    sizes, sets = np.bincount(groups), DisjointSet(np.unique(groups[links]).tolist())
+    for one, other in groups[links].T.tolist():
+        size = sizes[sets[one]] + sizes[sets[other]]
+        if size <= MAX_GROUP and sets.merge(one, other):
+            sizes[sets[one]] = size
+    renamed = np.arange(len(sizes))
+    renamed[list(sets)] = [sets[group] for group in sets]
+    merged: np.ndarray = np.unique(renamed[groups], return_inverse=True)[1]
+    return merged

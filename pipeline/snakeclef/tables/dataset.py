@@ -28,6 +28,7 @@ OWN_COLUMNS = (
     "in_val",
     "digest",
     "original",
+    "burst",
     "short_side",
     "problem",
     "usable",
@@ -54,7 +55,9 @@ class Dataset:
     class_id, name  the label and the species' name; empty for test photos
     answer          a test photo's label, where the data has it: scored in the report, and used for nothing else
     in_val          whether the data itself sets this training photo aside
-    digest, original, short_side, problem, usable   what the check of the file found; copies share an `original`
+    digest, short_side, problem, usable   what the check of the file found
+    original        shared by copies: the same bytes, or near-duplicates; empty for an unusable photo
+    burst           shared by frames that one camera took seconds apart, by EXIF; empty for any other photo
     Any other column is metadata, as text.
     """
 
