@@ -23,3 +23,10 @@ def project(download, tmp_path, capsys):
     shutil.copytree(download, tmp_path / "data")
     (tmp_path / "tiny.toml").write_text(TINY_RECIPE)
     return Project(tmp_path, capsys)
+
+
+@pytest.fixture
+def own(tmp_path, capsys):
+    """A project whose data the test lays out itself."""
+    (tmp_path / "tiny.toml").write_text(TINY_RECIPE)
+    return Project(tmp_path, capsys)

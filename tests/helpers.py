@@ -6,6 +6,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import torch
 from safetensors.torch import load_file
@@ -15,7 +16,7 @@ from snakeclef.members import Model
 from snakeclef.settings import Hardware
 from snakeclef.stopping import Stop
 from snakeclef.tables.snakeclef import HERPMAPPER, INATURALIST, TEST, TEST_2023, TRAIN, VALIDATION
-from snakeclef.tables.synthetic import TEST_ROOT, TRAIN_ROOT
+from snakeclef.tables.synthetic import TEST_ROOT, TRAIN_ROOT, draw_snake
 from snakeclef.tables.venom import VENOM
 from snakeclef.vision.building import create_network
 from snakeclef.vision.machine import Machine
@@ -67,6 +68,12 @@ def assert_near(one, other, **settings):
         names = [name for name in start if name.startswith("backbone.head.") == is_head]
         apart, moved = (torch.cat([(one[key] - end[key]).flatten() for key in names]).norm() for end in (other, start))
         assert apart < tolerance * moved
+
+
+def photos(folder, names, label=0):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        draw_snake(label, 96, np.random.default_rng(list(str(name).encode()))).save(folder / name, "JPEG")
 
 
 def read_text_table(path):

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 from PIL import Image
 
-from helpers import TINY_RECIPE, Project, read_text_table
+from helpers import photos, read_text_table
 from snakeclef.cli import main
 from snakeclef.errors import InputError
 from snakeclef.settings import Data
@@ -16,18 +16,6 @@ from snakeclef.tables.layouts import read_dataset
 from snakeclef.tables.synthetic import draw_snake
 
 LABELS = ["Vipère (aspic) [juv.]", "=1+1", "<script>", "head", "007", "NA"]
-
-
-@pytest.fixture
-def own(tmp_path, capsys):
-    (tmp_path / "tiny.toml").write_text(TINY_RECIPE)
-    return Project(tmp_path, capsys)
-
-
-def photos(folder, names, label=0):
-    for name in names:
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        draw_snake(label, 96, np.random.default_rng(list(str(name).encode()))).save(folder / name, "JPEG")
 
 
 def class_folders(folder, splits):

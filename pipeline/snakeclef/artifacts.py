@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -17,7 +17,7 @@ from snakeclef.workspace import write_json
 
 FORMAT = 1
 PACKAGE = Path(__file__).parent
-# Larger files are compared by size alone, so that a rerun with nothing to do is quick.
+# A larger file is hashed again only when its size or times change, so that a rerun with nothing to do is quick.
 REHASH_BYTES = 2**24
 ALSO_COSTLY = ("imaging.py", "members.py", "scoring/heads.py", "stages/training.py", "stages/predicting.py")
 
@@ -33,6 +33,23 @@ def file_digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()[:16]
 
 
+def cached_digest(path: Path, memo: Path) -> str:
+    """The digest of the whole file. That of a large one is remembered in the file `memo`."""
+    status = path.stat()
+    if status.st_size <= REHASH_BYTES:
+        return file_digest(path)
+    stamp = fingerprint(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    with suppress(OSError, ValueError):
+        remembered = json.loads(memo.read_bytes())
+        if stamp in remembered:
+            return str(remembered[stamp])
+    digest = file_digest(path)
+    with suppress(OSError):  # The folder may be read-only.
+        memo.parent.mkdir(exist_ok=True)
+        memo.write_text(json.dumps({stamp: digest}))
+    return digest
+
+
 @cache
 def source_digest(costly: bool) -> str:
     """The code behind weights and logits (`costly`), or behind everything else."""
@@ -42,9 +59,9 @@ def source_digest(costly: bool) -> str:
     return fingerprint([file_digest(file) for file in sorted(files)])
 
 
-def check_format(version: object, path: Path) -> None:
-    if str(version) != str(FORMAT):
-        raise InputError(f"{path} has format {version}, and this snakeclef reads format {FORMAT}. Upgrade snakeclef.")
+def check_format(version: object, path: Path, newest: int = FORMAT) -> None:
+    if str(version) not in map(str, range(1, newest + 1)):
+        raise InputError(f"{path} has format {version}, and this snakeclef reads up to {newest}. Upgrade snakeclef.")
 
 
 @dataclass(frozen=True)
@@ -82,7 +99,7 @@ class Artifact:
         recorded = self.manifest().get("files", {}).get(self._name(file))
         if not recorded or not file.is_file() or file.stat().st_size != recorded["bytes"]:
             return False
-        return bool(recorded["bytes"] > REHASH_BYTES or file_digest(file) == recorded["digest"])
+        return bool(self._file_digest(file) == recorded["digest"])
 
     def is_usable(self) -> bool:
         """An edit to the code reruns what is cheap, and leaves what is costly to the user's --redo."""
@@ -101,12 +118,15 @@ class Artifact:
         facts: dict[str, Any] = {}
         yield facts
         with ThreadPoolExecutor() as pool:
-            digests = zip(self.files, pool.map(file_digest, self.files), strict=True)
+            digests = zip(self.files, pool.map(self._file_digest, self.files), strict=True)
         files = {self._name(file): {"bytes": file.stat().st_size, "digest": digest} for file, digest in digests}
         facts["seconds"] = round(facts.get("seconds", 0) + time.monotonic() - started, 2)
         manifest = {"format": FORMAT, "key": self.key, "source": source_digest(self.costly), "files": files}
         write_json(self.manifest_path, manifest | facts)
         self.redo_mark.unlink(missing_ok=True)
+
+    def _file_digest(self, file: Path) -> str:
+        return cached_digest(file, self.manifest_path.with_name(f".{file.name}.digest"))
 
     def _name(self, file: Path) -> str:
         return os.path.relpath(file, self.manifest_path.parent)

@@ -177,7 +177,7 @@ def create_parser() -> argparse.ArgumentParser:
 
     clean = commands.add_parser("clean", help="delete caches and, if asked, models, of every recipe")
     clean.add_argument("--out", type=Path, default=Path(), metavar="DIR", help="holds runs/")
-    clean.add_argument("--unused", action="store_true", help="also delete the models that no report or latest run uses")
+    clean.add_argument("--unused", action="store_true", help="also delete the models that no report or recipe uses")
     clean.add_argument("--all", action="store_true", help="delete every model, score and cache in runs/")
     clean.set_defaults(action=_clean)
     return parser

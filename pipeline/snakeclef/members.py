@@ -30,6 +30,21 @@ VIEW_SETS: dict[str, tuple[str, ...]] = {
     "ten-crop": (*FIVE_CROPS, *(f"{view}-flip" for view in FIVE_CROPS)),
 }
 
+# The weights' key leaves a setting out at this value. These are not the defaults, and must never change: a changed
+# default then changes the key. Add a new setting here with the value that trains as before, to keep trained weights.
+UNKEYED_VALUES: dict[str, object] = {
+    "pretrained": True, "size": 224, "pool": "default", "head": "linear", "seed": 0,
+    "frozen": False, "tuned_blocks": 0, "head_penalty": 0.2, "head_first": True, "head_last": True,
+    "epochs": 10, "phases": [], "batch": 64, "optimiser": "adamw", "base_lr": 4e-3, "min_lr": 1e-6, "warmup": 0.1,
+    "layer_decay": None, "freeze_below": 0, "averaging": 0, "weight_decay": 0.05, "clip_gradient": None, "drop_path": 0,
+    "loss": "elal", "beta": 1 - 1e-6, "tau": 1, "label_smoothing": 0.1,
+    "squash": False, "crop_area": 0.35, "flip": 0.5, "blur": 0, "randaugment": "", "erasing": 0, "mixup": 0,
+    "cutmix": 0, "interpolation": "bicubic", "shrink": True, "crop_fraction": 0.875,
+    "pim.fpn": True, "pim.width": 512, "pim.enlarge": "bilinear", "pim.selector": True, "pim.keep": None,
+    "pim.combiner": "graph", "pim.graph_layers": 1, "pim.pooling_ratio": 1 / 32, "pim.block_loss": 1,
+    "pim.selected_loss": 0, "pim.flattening_loss": 5, "pim.combiner_loss": 1, "pim.lr_scale": 1,
+}  # fmt: skip
+
 
 class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False)
@@ -135,7 +150,7 @@ class Model(Settings):
     warmup: float = Field(default=0.1, ge=0, lt=1)
     """The share of the run over which the rate rises from zero."""
     layer_decay: float | None = Field(default=None, gt=0, le=1)
-    """Each layer's rate over that of the layer above. Unset: 0.75, or 1 for a backbone with BatchNorm."""
+    """Each layer's rate over the one above. Unset: 0.75 up to 12 blocks, more for deeper ones, and 1 with BatchNorm."""
     freeze_below: float = Field(default=0, ge=0, lt=1)
     """Do not train the layers whose rate, by layer decay, is below this share of the peak."""
     averaging: float = Field(default=0, ge=0, le=1)
@@ -252,21 +267,23 @@ class Model(Settings):
         return self.size
 
     def training_settings(self) -> dict[str, Any]:
-        """What the weights depend on. Defaults are left out, so that a new setting does not disown old weights."""
+        """What the weights depend on, where it differs from UNKEYED_VALUES."""
         later = {"folds", "final_fit", "start_from", "weights", "max_photos", "needs_bf16"}
         later |= {"views", "merge_tokens", "weight"}
         if not (self.frozen or self.squash or self.crop_area == 1 or self.refits_head):
             later.add("crop_fraction")
-        settings = self.model_dump(mode="json", exclude_defaults=True, exclude=later | {"pim"})
-        pim = self.pim.model_dump(mode="json", exclude_defaults=True, exclude={"predict"})
-        return settings | {f"pim.{key}": value for key, value in pim.items()}
+        settings = self.model_dump(mode="json", exclude=later | {"pim"})
+        if self.head == "pim":
+            pim = self.pim.model_dump(mode="json", exclude={"predict"})
+            settings |= {f"pim.{key}": value for key, value in pim.items()}
+        return {key: value for key, value in settings.items() if (key, value) not in UNKEYED_VALUES.items()}
 
 
 class Outside(Settings):
     """A member that is someone else's predictions."""
 
     scores: Path
-    """Parquet: `file_path`, then a column of logits for each class. Labelled rows are taken as out-of-fold."""
+    """Parquet or CSV: `file_path`, then each class's probability or logit. Labelled rows are taken as out-of-fold."""
     weight: float = Field(default=1.0, gt=0)
     """The member's weight in the ensemble, and where tuning starts from."""
 

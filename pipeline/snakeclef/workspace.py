@@ -4,12 +4,15 @@ import errno
 import fcntl
 import json
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 from typing import Any
 
+from snakeclef.console import say
 from snakeclef.errors import InputError
 
 Location = str | os.PathLike[str]
@@ -74,6 +77,10 @@ class Workspace:
             yield
 
 
+def file_name(text: str) -> str:
+    return re.sub(r"[^\w.-]+", "_", text)
+
+
 def make_folder(folder: Path) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -106,6 +113,18 @@ def write_text(path: Path, text: str) -> None:
 
 def write_json(path: Path, content: Any) -> None:
     write_text(path, json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
+
+
+def set_aside(paths: Sequence[Path], stem: str, label: str) -> None:
+    """Rename files that begin with `stem` to begin with `stem.label`, with a number if those names are taken."""
+    for number in count(1):
+        kept_stem = f"{stem}.{label}" if number == 1 else f"{stem}.{label}-{number}"
+        kept = {path: path.with_name(kept_stem + path.name.removeprefix(stem)) for path in paths}
+        if not any(path.exists() for path in kept.values()):
+            break
+    for path, new_path in kept.items():
+        path.rename(new_path)
+        say(f"Kept the earlier {path.name} as {new_path.name}")
 
 
 def size_on_disk(path: Path) -> int:

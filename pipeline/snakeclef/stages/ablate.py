@@ -1,9 +1,11 @@
 """What each choice is worth, on held-out observations. It trains and predicts what is missing, and no test photo."""
 
 import copy
+import json
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,7 +22,7 @@ from snakeclef.scoring.tuning import draw_sample
 from snakeclef.stages.evidence import decide, gather
 from snakeclef.stages.run import Run
 from snakeclef.stages.sequence import run_stages
-from snakeclef.workspace import write_json
+from snakeclef.workspace import file_name, set_aside, write_json
 
 PAPERS_FIELDS = ("country", "code", "endemic")
 LOSSES = {"cross-entropy": "members.*.loss=cross-entropy", "ELAL": "members.*.loss=elal"}
@@ -57,12 +59,21 @@ def ablate(open_with: Callable[[Sequence[str]], Run], variations: Sequence[str] 
     path = run.workspace.submissions / f"{run.name}-ablations.json"
     folders = {str(job.folder.relative_to(run.workspace.root)) for variant in runs.values() for job in variant.jobs}
     facts = {"format": FORMAT, "synthetic": run.is_synthetic, "observations": len(common), "tables": tables}
-    write_json(path, facts | {"models": [{"folder": folder} for folder in sorted(folders)]})
+    if path.exists() and (earlier := _data_name(path)) != run.data_name:
+        set_aside([path], run.name, earlier)
+    write_json(path, facts | {"data": run.data_name, "models": [{"folder": folder} for folder in sorted(folders)]})
     say(f"\nOn {len(common):,} held-out{' SYNTHETIC' * run.is_synthetic} observations. Gains are over each table's")
     say("first row, with paired 95% intervals, which leave out the chance in training.")
     for title, rows in tables.items():
         say(f"\n{title}\n{_as_text(rows)}")
     say(f"\nThe same tables are in {path}")
+
+
+def _data_name(ablations: Path) -> str:
+    try:
+        return file_name(json.loads(ablations.read_bytes())["data"])
+    except (ValueError, KeyError, TypeError):
+        return "earlier"
 
 
 def _with_logits(run: Run) -> Run:

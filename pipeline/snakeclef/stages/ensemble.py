@@ -45,6 +45,7 @@ def ensemble(run: Run) -> bool:
             manifest["held_out"] = _held_out_scores(run, observations, result)
         for file in written:
             file.result()
+        manifest["held_out"]["unscored_photos"] = int((run.train["fold"] >= 0).sum()) - len(run.scored)
         manifest["test_observations_without_photos"] = int((test["members"] == 0).sum())
     say(_describe(manifest["held_out"], manifest["decisions"]["tuned_on"]))
     return True
@@ -88,7 +89,12 @@ def _describe(scores: dict[str, Any], tuned_on: int) -> str:
         line += ", on {observations:,} observations" + ", cross-fitted" * bool(tuned_on)
         lines = [line.format(*whole["macro_f1_interval"], **whole)]
     else:
-        lines = ["Held out: no score for the ensemble, since no fold is held out by every member"]
+        lines = ["Held out: no score for the ensemble, since no scored photo is held out by every member"]
+    if unscored := scores["unscored_photos"]:
+        lines.append(
+            f"  {unscored:,} photos are not scored, since a near-duplicate or their burst is in another fold. "
+            "A new split keeps them together, and retrains: --redo folds, without folds.file."
+        )
     for member, alone in scores["members_by_photo_without_priors"].items():
         lines += [f"  {member} alone, by photo, without priors: macro F1 {alone['macro_f1']:.3f}"] if alone else []
     return "\n".join(lines)

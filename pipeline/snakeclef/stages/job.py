@@ -1,6 +1,5 @@
 """One member on one fold, and where its weights and logits live."""
 
-import hashlib
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -8,16 +7,19 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
-from snakeclef.artifacts import Artifact, fingerprint
+from snakeclef.artifacts import Artifact, cached_digest, fingerprint
 from snakeclef.errors import InputError
 from snakeclef.members import Model
+from snakeclef.stages import migration
 from snakeclef.tables.dataset import table_digest
+from snakeclef.tables.folds import is_scored
 from snakeclef.workspace import Workspace
 
 if TYPE_CHECKING:
     from snakeclef.vision.task import Task
 
-SAMPLES, SAMPLE_BYTES = 256, 2**16
+LOCAL_FOLDER = "local-dir:"  # timm's prefix for a backbone on disk
+BACKBONE_ENDINGS = (".json", ".safetensors", ".bin", ".pth", ".tar")
 
 
 @dataclass(frozen=True)
@@ -49,33 +51,49 @@ class Job:
         return self.labelled[self.labelled["fold"] == self.fold]
 
     @cached_property
+    def scored(self) -> pd.DataFrame:
+        return self.labelled[(self.labelled["fold"] == self.fold) & is_scored(self.labelled)]
+
+    @cached_property
     def to_predict(self) -> pd.DataFrame:
         return pd.concat([self.held_out, self.test]).drop_duplicates("file_path")
 
     @cached_property
+    def start_files(self) -> list[Path]:
+        """The user's own files that the backbone is loaded from."""
+        files = []
+        if self.model.backbone.startswith(LOCAL_FOLDER):
+            folder = Path(self.model.backbone.removeprefix(LOCAL_FOLDER))
+            files += sorted(path for path in folder.glob("*") if path.suffix in BACKBONE_ENDINGS)
+        if self.model.weights:
+            if not self.model.weights.is_file():
+                raise InputError(f"members.{self.member}.weights names {self.model.weights}, which is not a file.")
+            files.append(self.model.weights)
+        return files
+
+    @cached_property
     def start_digest(self) -> str:
-        """A local checkpoint is known by evenly spaced samples, as a whole one takes seconds to hash."""
-        if not self.model.weights:
-            return self.start.weights.key if self.start else ""
-        if not self.model.weights.is_file():
-            raise InputError(f"members.{self.member}.weights names {self.model.weights}, which is not a file.")
-        size = self.model.weights.stat().st_size
-        digest = hashlib.sha256(str(size).encode())
-        with self.model.weights.open("rb") as file:
-            for start in range(0, size, max(SAMPLE_BYTES, size // SAMPLES)):
-                file.seek(start)
-                digest.update(file.read(SAMPLE_BYTES))
-        return digest.hexdigest()
+        if self.start:
+            return self.start.weights.key
+        memos = self.workspace.cache / "digests"
+        return "".join(cached_digest(path, memos / fingerprint(path.resolve())) for path in self.start_files)
 
     @cached_property
     def weights(self) -> Artifact:
         """The key is in the folder's name, so that other settings or photos never overwrite these weights."""
         rows = table_digest(self.train[["digest", "class_id"]])
-        key = fingerprint(self.model.training_settings(), self.start_digest, self.classes.tolist(), rows)
-        folder = (
-            self.workspace.models / f"{self.member}-{'all' if self.fold is None else f'fold{self.fold}'}-{key[:10]}"
-        )
-        return weights_artifact(folder, key)
+        name = f"{self.member}-{'all' if self.fold is None else f'fold{self.fold}'}"
+
+        def artifact(start_digest: str) -> Artifact:
+            key = fingerprint(self.model.training_settings(), start_digest, self.classes.tolist(), rows)
+            return weights_artifact(self.workspace.models / f"{name}-{key[:10]}", key)
+
+        weights = artifact(self.start_digest)
+        if self.start_files and not self.start and not weights.manifest_path.parent.exists():
+            released = artifact(migration.sampled_digest(self.model.weights))
+            if migration.started_from(released.manifest_path.parent, self.start_digest):
+                return released
+        return weights
 
     @property
     def folder(self) -> Path:
@@ -121,7 +139,7 @@ class Job:
             self.start_digest,
             self.start.weights.files[0] if self.start else None,
             self.train,
-            self.held_out,
+            self.scored,
         )
 
 

@@ -105,7 +105,7 @@ def _model(run: Run, job: Job) -> dict[str, Any]:
 def _head_scores(job: Job) -> dict[str, dict[str, dict[str, float]]]:
     """For comparison only: the recipe has already declared which heads answer."""
     guesses = pd.read_parquet(job.scores.files[1]).set_index("file_path")
-    labelled = {"held_out": (job.held_out, "class_id"), "test": (job.test, "answer")}
+    labelled = {"held_out": (job.scored, "class_id"), "test": (job.test, "answer")}
     return {
         split: {str(head): _scores(photos.set_index("file_path")[label], guesses[head]) for head in guesses}
         for split, (photos, label) in labelled.items()

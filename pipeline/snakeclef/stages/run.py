@@ -1,8 +1,7 @@
 """One command's view of its data, recipe and output folder, and the artifacts that follow from them."""
 
 import os
-import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -14,15 +13,18 @@ from snakeclef.console import is_first_rank
 from snakeclef.errors import InputError
 from snakeclef.members import Model, Outside
 from snakeclef.settings import Recipe
+from snakeclef.stages import migration
+from snakeclef.stages.data_names import DataNames
 from snakeclef.stages.host import has_bf16_cpu, visible_gpus
 from snakeclef.stages.job import Job
 from snakeclef.stopping import Stop
 from snakeclef.tables.checking import with_checks, without_checks
 from snakeclef.tables.dataset import Dataset, table_digest
-from snakeclef.tables.folds import read_folds, without_split_copies
+from snakeclef.tables.finding import PATHS_TRIED
+from snakeclef.tables.folds import DETECTED_TIES, is_scored, read_folds
 from snakeclef.tables.layouts import read_dataset
 from snakeclef.tables.venom import VENOM, read_venom
-from snakeclef.workspace import Workspace
+from snakeclef.workspace import Workspace, file_name
 
 
 @dataclass
@@ -38,8 +40,12 @@ class Run:
     held_out_only: bool = False  # predict no test photo
 
     @cached_property
+    def data_names(self) -> DataNames:
+        return DataNames(self.workspace)
+
+    @cached_property
     def data_name(self) -> str:
-        return _file_name(self.data.resolve().name)
+        return self.data_names.name_of(self.listed)
 
     @property
     def is_synthetic(self) -> bool:
@@ -54,14 +60,19 @@ class Run:
         return self.workspace.recipes / self.name
 
     @cached_property
+    def listed(self) -> Dataset:
+        """The data as its tables and folders list it, before any photo is opened."""
+        return read_dataset(self.data, self.recipe.data, needs_photos=bool(self.recipe.models))
+
+    @cached_property
     def dataset(self) -> Dataset:
-        dataset = read_dataset(self.data, self.recipe.data, needs_photos=bool(self.recipe.models))
-        if not self.recipe.models:
-            return without_checks(dataset)
+        """External predictions need no photos. Where there are some, their near-duplicates still shape the folds."""
+        if not self.recipe.models and not _has_photos(self.listed):
+            return without_checks(self.listed)
         may_check = not self.read_only
-        return with_checks(
-            dataset, self.data_notes, may_check, may_check and is_first_rank() and "prepare" in self.redo
-        )
+        again = may_check and is_first_rank() and "prepare" in self.redo
+        checked = with_checks(self.listed, self.data_notes, may_check, again)
+        return checked if self.recipe.models else replace(checked, photos=checked.photos.assign(usable=True))
 
     @cached_property
     def left_out(self) -> dict[str, str]:
@@ -113,11 +124,15 @@ class Run:
     @cached_property
     def split(self) -> Artifact:
         """The folds that we make. `folds.file` takes their place."""
+        settings, path = self.recipe.folds, self.folds_path(self.data_name)
+        columns = ["file_path", "observation_id", "class_id", "in_val", *DETECTED_TIES, self.group_by]
+        key = fingerprint(table_digest(self.dataset.train[list(dict.fromkeys(columns))]), settings.count, settings.seed)
+        return Artifact(path.with_suffix(".manifest.json"), key, (path,))
+
+    def folds_path(self, data_name: str) -> Path:
         settings = self.recipe.folds
-        name = f"{self.data_name}-{settings.count}fold-by-{_file_name(self.group_by)}-seed{settings.seed}"
-        columns = list(dict.fromkeys(["file_path", "observation_id", "class_id", "original", "in_val", self.group_by]))
-        key = fingerprint(table_digest(self.dataset.train[columns]), settings.count, settings.seed)
-        return Artifact(self.workspace.folds / f"{name}.manifest.json", key, (self.workspace.folds / f"{name}.csv",))
+        name = f"{data_name}-{settings.count}fold-by-{file_name(self.group_by)}-seed{settings.seed}.csv"
+        return self.workspace.folds / name
 
     @property
     def folds_file(self) -> Path:
@@ -128,9 +143,14 @@ class Run:
         """The usable training photos, with their folds."""
         folds = read_folds(self.folds_file, self.dataset.train)
         if self.recipe.folds.file:
-            folds = without_split_copies(folds, self.dataset.train)
+            folds = migration.with_split_copies_training(folds, self.dataset.train, self.data_notes)
         train = self.dataset.train.assign(fold=folds)
         return train[train["usable"]]
+
+    @cached_property
+    def scored(self) -> pd.DataFrame:
+        """The photos that a validation score may count."""
+        return self.train[is_scored(self.train)]
 
     @cached_property
     def jobs(self) -> list[Job]:
@@ -205,13 +225,14 @@ class Run:
                 fault = "has no photos in" if fold not in present else "has no photos outside"
                 raise InputError(
                     f"members.{name} holds out fold {fold}, but {self.folds_file} {fault} it. Its folds are {present}. "
-                    f"To train on everything: --set 'members.{name}.folds=[]'"
+                    f"To split anew: --redo folds. To train on everything: --set 'members.{name}.folds=[]'"
                 )
         return [*wanted, None] if model.final_fit or not wanted else [*wanted]
 
 
-def _file_name(text: str) -> str:
-    return re.sub(r"[^\w.-]+", "_", text)
+def _has_photos(dataset: Dataset) -> bool:
+    locations = dataset.train["location"]
+    return any(os.path.isfile(dataset.folder / path) for path in locations.iloc[:: 1 + len(locations) // PATHS_TRIED])
 
 
 def _stamp(scores: Path, member: str) -> object:

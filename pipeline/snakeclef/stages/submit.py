@@ -7,16 +7,17 @@ from snakeclef.console import say
 from snakeclef.pages.report import report_page
 from snakeclef.stages.report import report
 from snakeclef.stages.run import Run
+from snakeclef.tables.reading import places
 from snakeclef.tables.scores import read_keys, read_scores
 from snakeclef.tables.submission import write_for_people, write_submission
-from snakeclef.workspace import write_json, write_text
+from snakeclef.workspace import set_aside, write_json, write_text
 
 
 def submit(run: Run) -> bool:
     if run.is_done("submit", run.submission):
         return False
     files, csv, rows = run.report_files, run.submission_csv, len(run.dataset.submission.ids)
-    _set_aside_another_datas(run)
+    _keep_earlier_files(run)
     with run.submission.making() as manifest:
         manifest["data"] = run.data_name
         if rows:
@@ -35,14 +36,19 @@ def submit(run: Run) -> bool:
     return True
 
 
-def _set_aside_another_datas(run: Run) -> None:
-    """A submission is named for its recipe alone. One for other data, or for a test set that is gone, is kept."""
-    earlier = run.submission.manifest().get("data", run.data_name)
-    if earlier != run.data_name or (run.dataset.test.empty and run.submission_csv.exists()):
-        for path in (run.submission_csv, *run.report_files.values()):
-            if path.exists():
-                kept = path.replace(path.with_name(f"{run.name}.{earlier}{path.name.removeprefix(run.name)}"))
-                say(f"Kept the earlier {path.name} as {kept.name}")
+def _keep_earlier_files(run: Run) -> None:
+    """A submission is named for its recipe alone. It is replaced only by a later one for the same test photos."""
+    earlier = run.submission.manifest().get("data", "earlier")
+    paths = [path for path in (run.submission_csv, *run.report_files.values()) if path.exists()]
+    if earlier != run.data_name or not all(map(run.submission.is_intact, paths)) or _loses_rows(run):
+        set_aside(paths, run.name, earlier)
+
+
+def _loses_rows(run: Run) -> bool:
+    if not run.submission_csv.exists():
+        return False
+    ids = pd.read_csv(run.submission_csv, usecols=[0], dtype=str, keep_default_na=False).iloc[:, 0]
+    return bool((places(ids, pd.Series(run.dataset.submission.ids, dtype=str)) < 0).any())
 
 
 def _cells(run: Run) -> pd.DataFrame:

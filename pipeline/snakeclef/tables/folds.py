@@ -1,5 +1,6 @@
-"""The split: stratified by class, and never through an observation, a group or copies of one photo."""
+"""The split: stratified by class, and never through an observation, a group, near-duplicates or a burst."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -20,12 +21,15 @@ from snakeclef.tables.reading import (
 from snakeclef.workspace import atomic
 
 ALWAYS_TRAINS = -1
+NEW = -2  # in place of the earlier fold of a photo that had none
+DECLARED_TIES = ("observation_id", "file_path")
+DETECTED_TIES = ("original", "burst")
 
 
-def link_groups(train: pd.DataFrame, group_by: str) -> np.ndarray:
-    """A number for each photo, shared by photos that are tied by an observation or `group_by`, or are copies."""
+def link_groups(train: pd.DataFrame, ties: Iterable[str]) -> np.ndarray:
+    """A number for each photo, shared by the photos that a chain of equal values in the columns `ties` connects."""
     rows, firsts = [], []
-    for column in {"observation_id", "original", "file_path", group_by}:
+    for column in set(ties):
         values, _ = pd.factorize(train[column])
         tied = np.flatnonzero(~train[column].isin(["", UNKNOWN]))
         rows.append(tied)
@@ -33,14 +37,32 @@ def link_groups(train: pd.DataFrame, group_by: str) -> np.ndarray:
     return components(len(train), np.concatenate(rows), np.concatenate(firsts))
 
 
-def assign_folds(
-    labels: np.ndarray, groups: np.ndarray, usable: np.ndarray, count: int, seed: int, in_val: np.ndarray | None = None
-) -> np.ndarray:
-    """The fold of each photo. labels, groups, usable: [photos].
+def spans_folds(folds: np.ndarray, train: pd.DataFrame) -> np.ndarray:
+    """[photos]: whether a near-duplicate or a burst ties the photo to another fold."""
+    by_group = pd.Series(folds).groupby(link_groups(train, DECLARED_TIES + DETECTED_TIES))
+    return (by_group.transform("min") != by_group.transform("max")).to_numpy()
 
-    Groups are dealt largest first, each to the fold that has least of its classes. scikit-learn's
-    StratifiedGroupKFold has the same aim, but its time grows as groups x classes.
-    Where the data has its own validation photos (`in_val`), their groups are fold 0.
+
+def is_scored(train: pd.DataFrame) -> np.ndarray:
+    """[photos]: the validation photos that count. A model has all but seen one whose group spans folds."""
+    folds = train["fold"].to_numpy()
+    return np.asarray((folds != ALWAYS_TRAINS) & ~spans_folds(folds, train))
+
+
+def assign_folds(
+    labels: np.ndarray,
+    groups: np.ndarray,
+    usable: np.ndarray,
+    count: int,
+    seed: int,
+    in_val: np.ndarray | None = None,
+    earlier: np.ndarray | None = None,
+) -> np.ndarray:
+    """The fold of each photo. All the arrays are [photos].
+
+    A group keeps the `earlier` fold of most of its photos. New groups are dealt largest first, each to the fold that
+    has least of its classes. scikit-learn's StratifiedGroupKFold has the same aim, but keeps no earlier folds, and its
+    time grows as groups x classes. Where the data has its own validation photos (`in_val`), their groups are fold 0.
     """
     from scipy.sparse import csr_array
 
@@ -48,11 +70,18 @@ def assign_folds(
     content = csr_array((np.ones(usable.sum()), (groups[usable], labels[usable])), shape)
     group_size, class_size = content.sum(1), content.sum(0)
     rarity = content.data / class_size[content.indices] ** 2
-    load, fold_size = np.zeros((shape[1], count)), np.zeros(count)
-    fold_of_group = np.zeros(shape[0], int)
     is_val = np.bincount(groups, in_val) > 0 if in_val is not None else np.zeros(shape[0], bool)
     first = int(is_val.any())
+    fold_of_group = np.full(shape[0], NEW) if earlier is None else _commonest_fold(groups, earlier)
+    if is_val.any():
+        fold_of_group[((fold_of_group == 0) != is_val) & (fold_of_group != ALWAYS_TRAINS)] = NEW
+
+    load = np.zeros((shape[1], count))
+    kept = usable & (fold_of_group[groups] >= 0)
+    np.add.at(load, (labels[kept], fold_of_group[groups][kept]), 1)
+    fold_size = load.sum(0)
     shuffled = np.random.default_rng(seed).permutation(shape[0])
+    shuffled = shuffled[fold_of_group[shuffled] == NEW]
     bounds = content.indptr.tolist()
     for group in shuffled[np.argsort(-group_size[shuffled], kind="stable")].tolist():
         cells = slice(bounds[group], bounds[group + 1])
@@ -72,6 +101,15 @@ def assign_folds(
     return folds
 
 
+def _commonest_fold(groups: np.ndarray, earlier: np.ndarray) -> np.ndarray:
+    """[groups]: the earlier fold of most of each group's photos, or NEW."""
+    votes = pd.DataFrame({"group": groups, "fold": earlier})[earlier != NEW].value_counts().reset_index(name="photos")
+    winners = votes.sort_values(["photos", "fold"], ascending=False).drop_duplicates("group")
+    folds = np.full(groups.max() + 1, NEW)
+    folds[winners["group"].to_numpy()] = winners["fold"]
+    return folds
+
+
 def write_folds(path: Path, train: pd.DataFrame, folds: np.ndarray) -> None:
     with atomic(path) as draft:
         paths = train["file_path"]
@@ -80,8 +118,8 @@ def write_folds(path: Path, train: pd.DataFrame, folds: np.ndarray) -> None:
         table.to_csv(draft, index=False)
 
 
-def read_folds(path: Path, train: pd.DataFrame) -> np.ndarray:
-    """The fold of each training photo, joined by path. A file that leaks is refused."""
+def read_fold_table(path: Path) -> pd.DataFrame:
+    """file_path and fold, indexed by row."""
     table = read_table(path, {"file_path": ("file_path", "image_path"), "fold": ("fold", "kfold")})
     whole = table["fold"].str.fullmatch(r"(-1|\d{1,4})([.,]0+)?")
     refuse_rows(path, table["fold"], ~whole, "is not a fold. Write a whole number from 0, or -1 to always train")
@@ -91,6 +129,12 @@ def read_folds(path: Path, train: pd.DataFrame) -> np.ndarray:
     first = places(table["file_path"], table["file_path"])
     twice = table["fold"] != table["fold"].to_numpy()[first]
     refuse_rows(path, table["file_path"], twice, "is in two folds. Keep one of its rows")
+    return table[["file_path", "fold"]]
+
+
+def read_folds(path: Path, train: pd.DataFrame) -> np.ndarray:
+    """The fold of each training photo, joined by path. A file that leaks is refused."""
+    table = read_fold_table(path)
     place = places(train["file_path"].str.strip(), table["file_path"])
     if (place < 0).any():
         raise InputError(
@@ -104,9 +148,3 @@ def read_folds(path: Path, train: pd.DataFrame) -> np.ndarray:
     complaint = "is not in the fold of its observation's other photos, which would leak. Give them one fold"
     refuse_rows(path, rows["file_path"], apart, complaint)
     return folds
-
-
-def without_split_copies(folds: np.ndarray, train: pd.DataFrame) -> np.ndarray:
-    """Whoever made a folds file could not see the copies. Those in two folds always train, and so are never scored."""
-    spread = pd.Series(folds).groupby(link_groups(train, "observation_id")).transform("nunique")
-    return np.where(spread > 1, ALWAYS_TRAINS, folds)

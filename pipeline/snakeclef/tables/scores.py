@@ -17,6 +17,7 @@ from snakeclef.workspace import atomic
 
 VERSION_KEY = b"snakeclef.format"
 KEYS = ("file_path", "view", "head", "observation_id", "fold", "members", "class_id", "answer", "confidence")
+LAYOUT = "Scores have the column file_path, and a column for each class, named by its id."
 FLOAT = pa.float32()
 BLOCK_CELLS = 2**24
 TRANSPOSE_ROWS = 128
@@ -35,7 +36,7 @@ def write_scores(path: Path, classes: pd.Index, blocks: Iterable[Block]) -> None
         writer = None
         for keys, values in blocks:
             columns = [*pa.Table.from_pandas(keys, preserve_index=False).columns, *_transposed(values)]
-            table = pa.table(columns, [*keys.columns, *_headers(classes)], metadata={VERSION_KEY: str(FORMAT)})
+            table = pa.table(columns, [*keys.columns, *class_headers(classes)], metadata={VERSION_KEY: str(FORMAT)})
             # Floats neither repeat nor compress.
             options = {"use_dictionary": False, "compression": "none", "write_statistics": False}
             writer = writer or pq.ParquetWriter(draft, table.schema, **options)
@@ -51,15 +52,20 @@ def write_table(path: Path, table: pd.DataFrame) -> None:
         pq.write_table(arrow.replace_schema_metadata({VERSION_KEY: str(FORMAT)}), draft)
 
 
-def read_small_table(path: Path) -> pd.DataFrame:
-    table: pd.DataFrame = _open(path, []).read().to_pandas()
+def read_small_table(path: Path, columns: list[str] | None = None) -> pd.DataFrame:
+    try:
+        file = pq.ParquetFile(path)
+        _check_version(file, path)
+        table: pd.DataFrame = file.read(columns).to_pandas()
+    except (OSError, pa.ArrowException):
+        raise InputError(f"{path} is missing or damaged. Restore it, or delete it and run again.") from None
     return table
 
 
 def read_scores(path: Path, classes: pd.Index, keys: tuple[str, ...] = ("file_path",)) -> Iterator[Block]:
     """Blocks of float32 scores, with their columns in the class map's order whatever the file's is."""
-    file = _open(path, [*keys, *_headers(classes)])
-    for batch in _batches(file, [*keys, *_headers(classes)], block_rows(classes)):
+    file = _open(path, [*keys, *class_headers(classes)])
+    for batch in _batches(file, [*keys, *class_headers(classes)], block_rows(classes)):
         # Joined by Arrow, which reuses its memory; a fresh NumPy array would fault in every page.
         columns = [
             column if column.type == FLOAT else column.cast(FLOAT, safe=False) for column in batch.columns[len(keys) :]
@@ -81,14 +87,14 @@ def _batches(file: pq.ParquetFile, columns: list[str], rows: int) -> Iterator[pa
 
 
 def check_columns(path: Path, classes: pd.Index) -> None:
-    _open(path, ["file_path", *_headers(classes)])
+    _open(path, ["file_path", *class_headers(classes)])
 
 
 def read_keys(path: Path, keys: tuple[str, ...] = ("file_path",)) -> pd.DataFrame:
     return _keys(_open(path, list(keys)).read(list(keys)))
 
 
-def _headers(classes: pd.Index) -> list[str]:
+def class_headers(classes: pd.Index) -> list[str]:
     """A class may be called `head`, as a key column is."""
     return [f"{name} (class)" if name in KEYS else name for name in classes]
 
@@ -109,18 +115,21 @@ def _transposed(values: np.ndarray) -> np.ndarray:
     return by_class
 
 
+def _check_version(file: pq.ParquetFile, path: Path) -> None:
+    check_format((file.metadata.metadata or {}).get(VERSION_KEY, str(FORMAT).encode()).decode(), path)
+
+
 def _open(path: Path, columns: list[str]) -> pq.ParquetFile:
-    layout = "Scores are a Parquet file with file_path, then a column of logits for each class, named by its id."
     try:
         file = pq.ParquetFile(path, pre_buffer=False, buffer_size=2**12)
     except (OSError, pa.ArrowInvalid):
-        raise InputError(f"Cannot read {path} as Parquet. {layout}") from None
+        raise InputError(f"Cannot read {path} as Parquet. {LAYOUT}") from None
     schema = file.schema_arrow
-    check_format((schema.metadata or {}).get(VERSION_KEY, str(FORMAT).encode()).decode(), path)
+    _check_version(file, path)
     types = dict(zip(schema.names, schema.types, strict=True))
     if absent := [name for name in columns if name not in types]:
-        raise InputError(f"{path} has no column {some(absent)}. {layout}")
+        raise InputError(f"{path} has no column {some(absent)}. {LAYOUT}")
     text = [name for name in columns if not pa.types.is_floating(types[name]) and not pa.types.is_integer(types[name])]
     if text := [name for name in text if name not in KEYS]:
-        raise InputError(f"{path}: column {some(text)} does not hold numbers. {layout}")
+        raise InputError(f"{path}: column {some(text)} does not hold numbers. {LAYOUT}")
     return file

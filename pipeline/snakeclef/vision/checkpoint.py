@@ -19,6 +19,7 @@ class Progress:
     offset: int = 0
     seconds: float = 0
     metrics: list[dict[str, float]] = field(default_factory=list)
+    layer_decay: float | None = None  # as resolved at the start, since it shapes the optimiser's groups
     source: str = field(default_factory=lambda: source_digest(costly=True))
 
     @property

@@ -25,7 +25,7 @@ from snakeclef.vision.learner import Learner
 from snakeclef.vision.loading import PhotoFeed, loading
 from snakeclef.vision.machine import Machine
 from snakeclef.vision.network import Network
-from snakeclef.vision.optimiser import learning_rate
+from snakeclef.vision.optimiser import layer_decay, learning_rate
 from snakeclef.vision.task import Task
 from snakeclef.vision.weights import load_weights
 from snakeclef.workspace import write_text
@@ -55,10 +55,12 @@ def train(
     network = trained_part(network, model)
     if batching.checkpointing:
         network.backbone.set_grad_checkpointing()
-    learner = Learner(network, model, task.class_sizes, machine, compiled)
-    progress, features = Progress(), features_beside(checkpoint)
-    if checkpoint.exists():
-        progress, state = load_checkpoint(checkpoint)
+    progress, state = load_checkpoint(checkpoint) if checkpoint.exists() else (Progress(), {})
+    # A checkpoint of 0.1.0 records no layer decay, and its default did not follow the depth.
+    progress.layer_decay = progress.layer_decay or layer_decay(network, model, by_depth=not state)
+    model = model.model_copy(update={"layer_decay": progress.layer_decay})
+    learner, features = Learner(network, model, task.class_sizes, machine, compiled), features_beside(checkpoint)
+    if state:
         learner.restore(state)
         del state
         place = f"in epoch {progress.epoch + 1}, after {progress.offset:,} of its photos"

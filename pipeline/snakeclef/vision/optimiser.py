@@ -3,6 +3,7 @@
 import math
 
 import torch
+from timm.models import group_parameters
 from timm.optim import create_optimizer_v2, param_groups_layer_decay
 from torch import nn
 from torch.optim import Optimizer
@@ -10,12 +11,21 @@ from torch.optim import Optimizer
 from snakeclef.members import Model
 from snakeclef.vision.network import Network
 
-TRANSFORMER_LAYER_DECAY = 0.75
+# The usual layer decay for ViT-B, whose first layer is this many steps below its head.
+USUAL_LAYER_DECAY, USUAL_DEPTH = 0.75, 13
 
 
-def layer_decay(network: Network, model: Model) -> float:
-    has_batch_norm = any(isinstance(module, nn.BatchNorm2d) for module in network.backbone.modules())
-    return model.layer_decay or (1 if has_batch_norm else TRANSFORMER_LAYER_DECAY)
+def layer_decay(network: Network, model: Model, by_depth: bool = True) -> float:
+    """By default a deeper backbone decays more slowly, so that its first layer has the same rate as ViT-B's."""
+    backbone = network.backbone
+    if model.layer_decay:
+        return model.layer_decay
+    if any(isinstance(module, nn.BatchNorm2d) for module in backbone.modules()):
+        return 1
+    if not (by_depth and hasattr(backbone, "group_matcher")):
+        return USUAL_LAYER_DECAY
+    depth = len(group_parameters(backbone, backbone.group_matcher(coarse=False))) - 1
+    return float(USUAL_LAYER_DECAY ** (USUAL_DEPTH / max(depth, USUAL_DEPTH)))
 
 
 def freeze_slow_layers(network: Network, model: Model) -> None:
