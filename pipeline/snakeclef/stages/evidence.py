@@ -1,6 +1,6 @@
 """A run's stored logits and counts, in the form that scoring takes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -17,6 +17,7 @@ from snakeclef.scoring.observations import PARTS, TEST, Observations, Source
 from snakeclef.scoring.priors import Prior
 from snakeclef.scoring.tuning import tune
 from snakeclef.stages.run import Run
+from snakeclef.tables.external import CSV_ENDINGS, as_logits, read_csv_scores
 from snakeclef.tables.reading import places
 from snakeclef.tables.scores import check_columns, read_keys, read_scores
 
@@ -31,9 +32,9 @@ def require_predictions(run: Run) -> None:
 def gather(run: Run, counts: pd.DataFrame, fields: Sequence[str]) -> Observations:
     """The labelled photos that some member held out, and every test photo."""
     files = [(job.member, job.scores.files[0]) for job in run.jobs if len(job.to_predict)]
-    sources = [_source(member, path, run.dataset.classes) for member, path in files]
+    sources = [_stored(member, path, run.dataset.classes) for member, path in files]
     sources += [open_outside(run, name, member) for name, member in run.members.items() if isinstance(member, Outside)]
-    labelled = run.train[run.train["fold"] >= 0]
+    labelled = run.scored
     scored = np.zeros(len(labelled), bool)
     for source in sources:
         scored |= places(labelled["file_path"], source.file_paths) >= 0
@@ -62,7 +63,13 @@ def decide(run: Run, sample: Observations | None, fields: Sequence[str]) -> list
 
 
 def open_outside(run: Run, name: str, member: Outside) -> Source:
-    path, source = member.scores, _source(name, member.scores, run.dataset.classes)
+    path, classes = member.scores, run.dataset.classes
+    if path.suffix.lower() in CSV_ENDINGS:
+        file_paths, scores = read_csv_scores(path, classes)
+        source = _source(name, path, file_paths, lambda: as_logits(path, [scores]))
+    else:
+        check_columns(path, classes)
+        source = _source(name, path, read_keys(path)["file_path"], lambda: as_logits(path, _blocks(path, classes)))
     if source.file_paths.has_duplicates:
         twice = source.file_paths[source.file_paths.duplicated()][0]
         raise InputError(f"{path} has several rows for {twice}. Keep their mean.")
@@ -76,24 +83,31 @@ def open_outside(run: Run, name: str, member: Outside) -> Source:
     return source
 
 
-def _source(member: str, path: Path, classes: pd.Index) -> Source:
-    check_columns(path, classes)
-    return Source(member, pd.Index(read_keys(path)["file_path"]), partial(_sound_logits, path, classes))
+def _stored(member: str, path: Path, classes: pd.Index) -> Source:
+    return _source(member, path, read_keys(path)["file_path"], partial(_blocks, path, classes))
 
 
-def _sound_logits(path: Path, classes: pd.Index) -> Iterator[np.ndarray]:
+def _blocks(path: Path, classes: pd.Index) -> Iterator[np.ndarray]:
+    return (scores for _, scores in read_scores(path, classes))
+
+
+def _source(member: str, path: Path, file_paths: pd.Series, blocks: Callable[[], Iterator[np.ndarray]]) -> Source:
+    return Source(member, pd.Index(file_paths), lambda: _sound_logits(path, file_paths, blocks()))
+
+
+def _sound_logits(path: Path, file_paths: pd.Series, blocks: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
     """The next block is read while this one is used."""
-    blocks = read_scores(path, classes)
 
-    def read() -> np.ndarray | None:
-        for keys, logits in blocks:
-            if not (sound := np.isfinite(logits.max(1))).all():
-                raise InputError(f"{path}: the logits of {keys['file_path'][~sound].iloc[0]} are empty or not finite.")
-            return logits
-        return None
+    def read(first: int) -> np.ndarray | None:
+        logits = next(blocks, None)
+        if logits is not None and not (sound := np.isfinite(logits.max(1))).all():
+            photo = file_paths.iloc[first + int(sound.argmin())]
+            raise InputError(f"{path}: the scores of {photo} are empty or not finite.")
+        return logits
 
     with ThreadPoolExecutor(1) as reader:
-        coming = reader.submit(read)
+        done, coming = 0, reader.submit(read, 0)
         while (logits := coming.result()) is not None:
-            coming = reader.submit(read)
+            done += len(logits)
+            coming = reader.submit(read, done)
             yield logits

@@ -16,7 +16,7 @@ OTHER_NAMES = {
     "turkey": "TR", "swaziland": "SZ", "macedonia": "MK", "russia": "RU", "brunei": "BN", "cape verde": "CV",
     "ivory coast": "CI", "east timor": "TL", "burma": "MM", "macau": "MO", "palestine": "PS", "micronesia": "FM",
     "democratic republic of the congo": "CD", "republic of congo": "CG", "saint martin": "MF", "sint maarten": "SX",
-    "falkland islands": "FK", "cocos islands": "CC", "saint helena": "SH",
+    "falkland islands": "FK", "cocos islands": "CC", "saint helena": "SH", "uk": "GB",
 }  # fmt: skip
 
 
@@ -55,7 +55,7 @@ def _codes() -> dict[str, str]:
     codes = {_letters(name): code for name, code in OTHER_NAMES.items()}
     for country in pycountry.countries:
         names = dict(country)
-        for kind in ("alpha_2", "name", "official_name", "common_name"):
+        for kind in ("alpha_2", "alpha_3", "name", "official_name", "common_name"):
             if kind in names:
                 codes[_letters(names[kind])] = names["alpha_2"]
     return codes

@@ -2,54 +2,27 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 
 import pandas as pd
 
 from snakeclef.errors import InputError
 from snakeclef.settings import Data
 from snakeclef.tables.countries import is_known_code
-from snakeclef.tables.dataset import Dataset, Submission, by_photo, metadata_name
+from snakeclef.tables.dataset import Dataset, Submission, by_photo
 from snakeclef.tables.finding import SPLIT_NAMES, Survey, split_of
 from snakeclef.tables.locating import Locator, split_of_photo
+from snakeclef.tables.photo_rows import PHOTO_HEADERS, Headers, read_rows
 from snakeclef.tables.reading import (
     UNKNOWN,
     as_ids,
-    as_metadata,
-    as_paths,
     find_headers,
-    is_blank,
     plain,
     read_columns,
-    refuse_empty,
     refuse_rows,
 )
 
-PHOTO_HEADERS = (
-    "file_path", "image_path", "photo_path", "img_path", "path", "file_name", "image_file", "image_name", "img_name",
-    "image", "images", "image_id", "img_id", "img", "photo", "photo_id", "file", "id_code", "id",
-)  # fmt: skip
-LABEL_HEADERS = (
-    "label", "labels", "class_id", "class", "target", "category_id", "category", "label_id", "class_name", "species",
-    "species_id", "species_name", "scientific_name", "binomial_name", "taxon", "taxon_id", "breed",
-)  # fmt: skip
-OBSERVATION_HEADERS = ("observation_id", "obs_id")
 SPLIT_HEADERS = ("split", "subset", "set", "data_set", "partition")
 TABLE_ENDINGS = ("", "labels", "metadata", "data")
-
-
-class Headers(NamedTuple):
-    """What each column may be called, best first."""
-
-    photo: tuple[str, ...]
-    label: tuple[str, ...]
-    observation: tuple[str, ...]
-
-    @classmethod
-    def of(cls, settings: Data) -> "Headers":
-        named = settings.photo_column, settings.label_column, settings.observation_column
-        usual = PHOTO_HEADERS, LABEL_HEADERS, OBSERVATION_HEADERS
-        return cls(*((name,) if name else names for name, names in zip(named, usual, strict=True)))
 
 
 def find_tables(survey: Survey) -> dict[str, Path]:
@@ -88,9 +61,9 @@ def read_kaggle(survey: Survey, paths: dict[str, Path], locations: list[str], se
     label = _label_header(paths["train"], tables["train"], headers.label, sample)
 
     locator = Locator(locations)
-    spellings = {plain(header): header for header in tables["train"].columns} | {"code": "code", "endemic": "endemic"}
+    columns = list(tables["train"].columns)
     parts: dict[str, pd.DataFrame] = {
-        split: _rows(paths[split], tables[split], split, headers, label, spellings, locator)
+        split: read_rows(paths[split], tables[split], split, headers, label, columns, locator)
         for split in ("train", "val", "test")
         if split in tables
     }
@@ -122,34 +95,6 @@ def _follow_split_column(
     return tables, paths
 
 
-def _rows(
-    path: Path,
-    table: pd.DataFrame,
-    split: str,
-    headers: Headers,
-    label: str,
-    spellings: dict[str, str],
-    locator: Locator,
-) -> pd.DataFrame:
-    """A table in the form that `by_photo` takes."""
-    rows = _photo_rows(path, table, split, find_headers(table, headers.photo), locator)
-    rows["label"] = next((as_ids(path, table[header]) for header in find_headers(table, [label])), "")
-    if split != "test":
-        refuse_empty(path, rows["label"])
-        if rows["label"][~(blank := is_blank(rows["label"]))].str.isdecimal().all():
-            refuse_rows(path, rows["label"], blank, "is not a number, as the others are. Fill it in, or delete the row")
-        photos = rows.drop_duplicates(["location", "label"])["location"].rename("the photo")
-        refuse_rows(path, photos, photos.duplicated(), "has another label in an earlier row. Keep one")
-    rows["observation_id"] = rows["location"]
-    for header in find_headers(table, headers.observation)[:1]:
-        rows["observation_id"] = as_ids(path, table[header]).mask(is_blank, rows["location"])
-    used = find_headers(table, (*headers.photo, label, *headers.observation))
-    for header in [header for header in table.columns if header not in used]:
-        name = metadata_name(spellings.get(plain(header), header))
-        rows[name] = as_metadata(table[header].rename(name))
-    return rows
-
-
 def _label_header(path: Path, train: pd.DataFrame, wanted: tuple[str, ...], sample: pd.DataFrame | None) -> str:
     """Two columns that sort the photos alike are one label. Two that do not are the user's to choose from."""
     best, *others = find_headers(train, wanted)
@@ -160,21 +105,6 @@ def _label_header(path: Path, train: pd.DataFrame, wanted: tuple[str, ...], samp
                     f"{path}: both {best} and {other} could be the label. Choose: --set data.label_column={best}"
                 )
     return best
-
-
-def _photo_rows(path: Path, table: pd.DataFrame, split: str, headers: list[str], locator: Locator) -> pd.DataFrame:
-    """The photo's column is the first that leads to photos: `id` may be a row number beside a file name."""
-    tried = table.iloc[:: max(1, len(table) // 200)]
-    hits = {header: (locator.find(as_ids(path, tried[header]), split) != "").sum() for header in headers}
-    cells = as_ids(path, table[max(hits, key=hits.__getitem__)])
-    refuse_empty(path, cells)
-    if locator.locations and not any(hits.values()):
-        raise InputError(
-            f"None of the photos in {path}, such as {cells.iloc[0]}, is in the data folder. "
-            "Unpack them there, or name their column: --set data.photo_column=NAME"
-        )
-    found = locator.locate(path, cells, split)
-    return pd.DataFrame({"location": found.mask(found == "", as_paths(cells)), "split": split})
 
 
 def _unlisted_test_photos(locations: list[str], parts: dict[str, pd.DataFrame]) -> pd.DataFrame:

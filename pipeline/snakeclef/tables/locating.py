@@ -11,11 +11,13 @@ from snakeclef.tables.finding import split_of
 from snakeclef.tables.reading import as_paths, refuse_rows
 
 AMBIGUOUS = "\0"
+NOT_IN_THE_DATA = "is in the data folder. Unpack them there, or name their column: --set data.photo_column=NAME"
 
 
 class Locator:
-    def __init__(self, locations: list[str]) -> None:
-        self.locations = locations
+    def __init__(self, locations: list[str], complaint: str = NOT_IN_THE_DATA) -> None:
+        """`complaint` ends the message for a table that has none of these photos."""
+        self.locations, self.complaint = locations, complaint
         self.splits = {split_of_photo(location) for location in locations}
         self._by_ending = cache(self._index)
 

@@ -24,7 +24,6 @@ HEADER_SEARCH_LINES = 30
 FORMULA = r"[=+\-@]"
 UNKNOWN = "unknown"
 BLANKS = ("", UNKNOWN, "na", "n/a", "#n/a", "nan", "null", "none")
-FLAG_FIELDS = ("endemic", "captive")
 FLAGS = dict.fromkeys(("true", "t", "yes", "y", "1", "1.0"), "True")
 FLAGS |= dict.fromkeys(("false", "f", "no", "n", "0", "0.0"), "False")
 FLAGS |= dict.fromkeys(BLANKS, UNKNOWN)
@@ -135,13 +134,6 @@ def as_flags(path: Path, column: pd.Series) -> pd.Series:
 
 def as_paths(column: pd.Series) -> pd.Series:
     return column.str.replace("\\", "/", regex=False).str.removeprefix("./")
-
-
-def as_metadata(column: pd.Series) -> pd.Series:
-    if column.name == "endemic":
-        return column.str.lower().map(FLAGS).fillna(column)
-    values = column.str.upper() if column.name == "code" else column
-    return values.mask(column.str.lower().isin(["", UNKNOWN]), UNKNOWN)
 
 
 def as_spreadsheet_text(column: pd.Series) -> pd.Series:

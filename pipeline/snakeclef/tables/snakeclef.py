@@ -10,13 +10,12 @@ from snakeclef.errors import InputError
 from snakeclef.tables.countries import read_ranges
 from snakeclef.tables.dataset import Dataset, Submission, metadata_name
 from snakeclef.tables.finding import Survey
+from snakeclef.tables.metadata import FLAG_FIELDS, as_metadata
 from snakeclef.tables.reading import (
-    FLAG_FIELDS,
     UNKNOWN,
     Columns,
     as_flags,
     as_ids,
-    as_metadata,
     as_paths,
     is_blank,
     places,
@@ -64,7 +63,12 @@ def read_snakeclef(survey: Survey, photo_size: str, needs_photos: bool) -> Datas
     tables, notes = {}, list[str]()
     for path, split in splits.items():
         table = _read_photos(path, split)
-        location = _locate(survey, path, table["file_path"], photo_size, notes) if needs_photos else table["file_path"]
+        try:
+            location = _locate(survey, path, table["file_path"], photo_size, notes)
+        except InputError:
+            if needs_photos:
+                raise
+            location = table["file_path"]
         tables[path] = table.assign(
             location=location, split="test" if split == "test" else "train", in_val=split == "val"
         )

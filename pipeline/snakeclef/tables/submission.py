@@ -7,7 +7,7 @@ import pandas as pd
 from snakeclef.console import some
 from snakeclef.errors import InputError, RunError
 from snakeclef.tables.dataset import Dataset, Submission, refuse_near_twins
-from snakeclef.tables.kaggle import LABEL_HEADERS, OBSERVATION_HEADERS, PHOTO_HEADERS
+from snakeclef.tables.photo_rows import LABEL_HEADERS, OBSERVATION_HEADERS, PHOTO_HEADERS
 from snakeclef.tables.reading import (
     as_ids,
     as_paths,

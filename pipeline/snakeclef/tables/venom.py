@@ -7,7 +7,7 @@ import pandas as pd
 
 from snakeclef.console import some
 from snakeclef.errors import InputError
-from snakeclef.tables.kaggle import LABEL_HEADERS
+from snakeclef.tables.photo_rows import LABEL_HEADERS
 from snakeclef.tables.reading import UNKNOWN, as_flags, as_ids, read_table, refuse_rows
 
 VENOM = "venomous_status_list.csv"

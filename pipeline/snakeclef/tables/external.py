@@ -1,0 +1,66 @@
+"""External predictions: probabilities, log-probabilities or logits, in Parquet or CSV. All are read as logits."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from snakeclef.console import some
+from snakeclef.errors import InputError
+from snakeclef.tables.photo_rows import PHOTO_HEADERS
+from snakeclef.tables.reading import as_paths, find_headers, read_columns, refuse_rows
+from snakeclef.tables.scores import LAYOUT, class_headers
+
+CSV_ENDINGS = (".csv", ".tsv", ".txt")
+ROWS_TRIED = 256
+# A probability of 0 was rounded. All the zeros of a row together stand for no more than this.
+MOST_ROUNDED_AWAY = 0.01
+LEAST_PROBABILITY = 1e-26  # about the lowest logit that the ensemble tells apart
+
+
+def read_csv_scores(path: Path, classes: pd.Index) -> tuple[pd.Series, np.ndarray]:
+    """The file paths, and the scores [photos, classes] in the class map's order."""
+    table = read_columns(path, {"file_path": PHOTO_HEADERS})
+    headers = [find_headers(table, names) for names in zip(class_headers(classes), classes, strict=True)]
+    if absent := [name for name, found in zip(classes, headers, strict=True) if not found]:
+        raise InputError(f"{path} has no column {some(absent)}. {LAYOUT}")
+    scores = np.empty((len(classes), len(table)), np.float32)
+    for row, (header, *_) in zip(scores, headers, strict=True):
+        cells = table[header].str.replace(",", ".", regex=False)
+        try:
+            row[:] = cells.astype("float32[pyarrow]")
+        except ValueError:
+            faulty = pd.to_numeric(cells, errors="coerce").isna()
+            refuse_rows(path, table[header].rename(f"column {header}:"), faulty, "is not a number. Fill it in")
+            row[:] = pd.to_numeric(cells)
+    return as_paths(table[find_headers(table, PHOTO_HEADERS)[0]]), scores.T
+
+
+def as_logits(path: Path, blocks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+    """Blocks of [photos, classes]. The first one tells what the file holds, and the others must agree."""
+    mixed = f"{path} has probabilities in some rows and logits in others. Save one kind."
+    floor = None
+    for number, block in enumerate(blocks):
+        if number == 0 and _are_probabilities(block):
+            least = block.min(where=block > 0, initial=1) / 2
+            floor = float(np.clip(least, LEAST_PROBABILITY, MOST_ROUNDED_AWAY / block.shape[1]))
+        if floor is None:
+            tried = block[:: 1 + len(block) // ROWS_TRIED]
+            if np.mean((tried.min(1) >= 0) & (np.abs(tried.sum(1) - 1) < 1e-3)) > 0.05:
+                raise InputError(mixed)
+            yield block
+        elif (block < 0).any():
+            raise InputError(mixed)
+        else:
+            with np.errstate(invalid="ignore"):  # A row of zeros becomes NaN, and is refused as empty.
+                shares = block / block.sum(1, keepdims=True)
+            yield np.log(np.where(shares == 0, np.float32(floor), shares))
+
+
+def _are_probabilities(block: np.ndarray) -> bool:
+    """None is negative, and they are at most 1, or every row has one sum, as percentages or summed folds do."""
+    if not block.min() >= 0:
+        return False
+    sums = block.sum(1)
+    return bool(block.max() <= 1.001 or sums.min() >= 0.95 * sums.max())
