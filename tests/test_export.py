@@ -154,7 +154,7 @@ def test_bad_requests_are_refused_and_nothing_is_lost(project):
     assert "--photos" in ask(project, table, "--photos", model, expect=2)
     (model / "members/tiny/model.safetensors").write_bytes(b"cut")
     assert "cut off" in ask(project, photo, expect=2)
-    (model / "model.json").write_text('{"format": 2}')
+    (model / "model.json").write_text('{"format": 99}')
     assert "Upgrade" in ask(project, photo, expect=2)
 
 
@@ -162,7 +162,7 @@ def test_bad_requests_are_refused_and_nothing_is_lost(project):
 def test_a_time_limit_gives_a_whole_submission_and_the_doubtful_get_the_views(project, monkeypatch, views_allowed):
     """On a clock that only the network moves: a second for each view."""
     model, clock, views = exported(project, *member_settings(views="ten-crop")), [0.0], []
-    forward, within_time = looking.Network.forward, looking.Looking.within_time
+    forward, within_time = looking.Network.logits_and_features, looking.Looking.within_time
 
     def slow(network, images):
         clock[0] += len(images)
@@ -176,7 +176,7 @@ def test_a_time_limit_gives_a_whole_submission_and_the_doubtful_get_the_views(pr
         monkeypatch.setattr(
             module, "time", type("Clock", (), dict.fromkeys(["time", "perf_counter"], lambda: clock[0]))
         )
-    monkeypatch.setattr(looking.Network, "forward", slow)
+    monkeypatch.setattr(looking.Network, "logits_and_features", slow)
     monkeypatch.setattr(looking.Looking, "within_time", watched)
     answers = snakeclef.load(model).identify(project.table_path("test"), minutes=(views_allowed + 2) / 60)
     assert clock[0] <= views_allowed

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from snakeclef.artifacts import FORMAT
+from snakeclef.artifacts import file_digest
 from snakeclef.console import disk, say
 from snakeclef.errors import InputError
 from snakeclef.members import Outside
@@ -20,8 +20,11 @@ from snakeclef.scoring.decisions import Rule
 from snakeclef.scoring.ensemble import combine
 from snakeclef.scoring.observations import Observations
 from snakeclef.scoring.tuning import draw_sample
+from snakeclef.settings import Recipe
 from snakeclef.stages.evidence import decide, gather, priors_by_fold
-from snakeclef.stages.exported import CARD, COUNTS, DESCRIPTION
+from snakeclef.stages.exported import CARD, COUNTS, DESCRIPTION, EXPORT_FORMAT, GALLERY
+from snakeclef.stages.familiarity import write_gallery
+from snakeclef.stages.job import LOCAL_FOLDER, Job
 from snakeclef.stages.run import Run
 from snakeclef.stages.sequence import run_stages
 from snakeclef.tables.scores import read_small_table
@@ -42,7 +45,7 @@ def export(run: Run, folder: Path) -> None:
             f"{folder} is there already, and an export overwrites nothing. Name a new folder, or delete it."
         )
     run_stages(run, ["folds"], quiet=True)
-    if run.submission.state() == "inputs changed":
+    if _was_last_run_otherwise(run):
         raise InputError(
             f"{run.name} was last run with other settings or data. Give export the same flags, or run first."
         )
@@ -51,20 +54,33 @@ def export(run: Run, folder: Path) -> None:
     shutil.rmtree(draft, ignore_errors=True)
     make_folder(draft)
     try:
-        _write(run, draft)
+        with run.workspace.locked():  # It adds to the cache of features.
+            _write(run, draft)
         draft.rename(folder.resolve())
     finally:
         shutil.rmtree(draft, ignore_errors=True)
     say(f"Exported {run.name} to {folder} ({disk(size_on_disk(folder))}). Try: snakeclef identify {folder} PHOTO")
 
 
+def _was_last_run_otherwise(run: Run) -> bool:
+    if not run.submission.is_intact(run.report_files["json"]):
+        return False
+    settings = Recipe.model_validate(json.loads(run.report_files["json"].read_bytes())["settings"])
+    earlier, ours = (recipe.model_dump(exclude={"hardware"}) for recipe in (settings, run.recipe))
+    return earlier != ours or run.submission.manifest()["data"] != run.data_name
+
+
 def _write(run: Run, folder: Path) -> None:
     report = json.loads(run.report_files["json"].read_bytes())
     classes = run.dataset.names.rename_axis("class_id").reset_index(name="name")
     shutil.copyfile(run.priors.files[0], folder / COUNTS)
+    members = {name: _write_member(run, name, folder) for name in run.members}
+    firsts = {name: (_test_jobs(run, name)[0], folder / member["folders"][0]) for name, member in members.items()}
     description = {
-        "format": FORMAT,
-        "members": {name: _write_member(run, name, folder) for name in run.members},
+        "format": EXPORT_FORMAT,
+        "members": members,
+        "open_set": write_gallery(run, firsts, folder / GALLERY),
+        "columns": run.recipe.data.model_dump(include={"photo_column", "observation_column"}),
         "calibrations": _calibrations(run),
         "submission_header": run.dataset.submission.header,
         # The folder is for others to have, so it names none of the user's photos or paths.
@@ -73,16 +89,21 @@ def _write(run: Run, folder: Path) -> None:
         | {"settings": run.recipe.model_dump(mode="json", include={"priors", "decisions"})},
         "classes": (classes if run.venomous is None else classes.assign(MIVS=run.venomous)).to_dict("records"),
     }
-    files = {str(path.relative_to(folder)): path.stat().st_size for path in folder.rglob("*.safetensors")}
-    files |= {COUNTS: (folder / COUNTS).stat().st_size}
-    write_json(folder / DESCRIPTION, description | {"files": dict(sorted(files.items()))})
+    paths = {str(path.relative_to(folder)): path for path in sorted(folder.rglob("*")) if path.is_file()}
+    sizes = {name: path.stat().st_size for name, path in paths.items()}
+    digests = {name: file_digest(path) for name, path in paths.items()}
+    write_json(folder / DESCRIPTION, description | {"files": sizes, "digests": digests})
     write_text(folder / CARD, model_card(description))
 
 
+def _test_jobs(run: Run, name: str) -> list[Job]:
+    """The member's models that predict the test photos."""
+    return [job for job in run.jobs if job.member == name and not (job.model.final_fit and job.fold is not None)]
+
+
 def _write_member(run: Run, name: str, folder: Path) -> dict[str, Any]:
-    """The models that predict the test photos."""
     model, classes = run.recipe.models[name], run.dataset.classes.tolist()
-    jobs = [job for job in run.jobs if job.member == name and not (model.final_fit and job.fold is not None)]
+    jobs = _test_jobs(run, name)
     states = [load_weights(job.weights.files[0], classes) for job in jobs]
     if model.fits_head_only:  # The mean of linear heads gives the mean of their logits, for one pass of the backbone.
         states = [{key: sum((state[key] for state in states[1:]), states[0][key]) / len(states) for key in states[0]}]
@@ -91,6 +112,8 @@ def _write_member(run: Run, name: str, folder: Path) -> dict[str, Any]:
         network = restore_whole(model, state, len(classes), CPU)
         save_network(network, model, classes, run.dataset.names.tolist(), folder / place)
     settings = model.model_dump(mode="json") | {"weights": model.weights and model.weights.name}
+    if model.backbone.startswith(LOCAL_FOLDER):
+        settings["backbone"] = Path(model.backbone).name
     return {
         "settings": settings,
         "folders": folders,

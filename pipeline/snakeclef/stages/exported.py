@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -10,15 +11,20 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from snakeclef.artifacts import check_format
+from snakeclef.artifacts import check_format, file_digest
 from snakeclef.errors import InputError
 from snakeclef.members import Model
 from snakeclef.scoring.decisions import Decisions, Rule
+from snakeclef.scoring.open_set import Gallery, Thresholds
 from snakeclef.scoring.priors import Prior
-from snakeclef.settings import Priors
+from snakeclef.settings import Data, Priors
+from snakeclef.tables.metadata import as_metadata
+from snakeclef.tables.queries import Columns
 from snakeclef.tables.scores import read_small_table
 
-DESCRIPTION, COUNTS, CARD = "model.json", "priors.parquet", "README.md"
+DESCRIPTION, COUNTS, GALLERY, CARD = "model.json", "priors.parquet", "gallery.npz", "README.md"
+EXPORT_FORMAT = 2  # Format 1 has no digests, open_set or columns.
+MOST_ZEROS = 0.25
 
 
 @dataclass(frozen=True)
@@ -32,6 +38,13 @@ class Calibration:
 
 
 @dataclass(frozen=True)
+class OpenSet:
+    network: Path  # the folder of the one whose first view gives the features
+    gallery: Gallery
+    thresholds: Thresholds
+
+
+@dataclass(frozen=True)
 class Exported:
     folder: Path
     description: dict[str, Any]
@@ -40,13 +53,17 @@ class Exported:
     def open(cls, folder: Path) -> Self:
         try:
             description = json.loads((folder / DESCRIPTION).read_bytes())
-            check_format(description["format"], folder / DESCRIPTION)
+            check_format(description["format"], folder / DESCRIPTION, EXPORT_FORMAT)
             sizes = description["files"].items()
         except (OSError, ValueError, KeyError, TypeError):
             raise InputError(f"{folder} holds no exported model. Make one with: snakeclef export FOLDER") from None
         for name, size in sizes:
             if not (path := folder / name).is_file() or path.stat().st_size != size:
                 raise InputError(f"{path} is missing or cut off. Copy the whole folder again.")
+        with ThreadPoolExecutor() as pool:
+            damaged = pool.map(lambda name: _is_damaged(folder, name, description), description["files"])
+            if names := [name for name, is_damaged in zip(description["files"], damaged, strict=True) if is_damaged]:
+                raise InputError(f"{folder / names[0]} is damaged. Copy the whole folder again.")
         return cls(folder, description)
 
     @cached_property
@@ -76,6 +93,23 @@ class Exported:
         return list(self.description["calibrations"][-1]["fields"])
 
     @property
+    def columns(self) -> Columns:
+        return Columns(self.description["submission_header"], self.fields, Data(**self.description.get("columns", {})))
+
+    @property
+    def predates_open_set(self) -> bool:
+        return "open_set" not in self.description
+
+    @cached_property
+    def open_set(self) -> OpenSet | None:
+        if not (facts := self.description.get("open_set")):
+            return None
+        with np.load(self.folder / GALLERY) as arrays:
+            gallery = Gallery(**{**arrays, "photos": arrays["photos"].astype(np.float32)})
+        network = self.folder / self.description["members"][facts["member"]]["folders"][0]
+        return OpenSet(network, gallery, Thresholds(**facts["thresholds"]))
+
+    @property
     def rule(self) -> Rule:
         return Rule(self.description["report"]["settings"]["decisions"]["objective"], self.venomous)
 
@@ -86,4 +120,16 @@ class Exported:
 
     def prior(self, fields: list[str]) -> Prior:
         settings = Priors.model_validate(self.description["report"]["settings"]["priors"])
-        return Prior.fit(read_small_table(self.folder / COUNTS), self.classes, fields, settings)
+        counts = read_small_table(self.folder / COUNTS)
+        for field in fields if self.description["format"] == 1 else ():  # Format 1 kept `GERMANY` apart from `DE`.
+            theirs = counts["field"] == field
+            counts.loc[theirs, "value"] = as_metadata(counts.loc[theirs, "value"].rename(field))
+        return Prior.fit(counts, self.classes, fields, settings)
+
+
+def _is_damaged(folder: Path, name: str, description: dict[str, Any]) -> bool:
+    if "digests" in description:
+        return bool(file_digest(folder / name) != description["digests"][name])
+    # With no digest, at least a copy that failed and left zeros is caught.
+    words = np.memmap(folder / name, np.uint32, "r", shape=description["files"][name] // 4)
+    return name.endswith(".safetensors") and bool(np.count_nonzero(words) < (1 - MOST_ZEROS) * len(words))

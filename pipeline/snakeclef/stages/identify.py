@@ -13,15 +13,18 @@ import pandas as pd
 
 from snakeclef.console import some, warn
 from snakeclef.errors import InputError
+from snakeclef.scoring.decisions import Rule
 from snakeclef.scoring.ensemble import Ensemble, combine
 from snakeclef.scoring.observations import PARTS, TEST, Observations, Source
+from snakeclef.scoring.open_set import UNKNOWN_PRIOR
 from snakeclef.stages.exported import Calibration, Exported
 from snakeclef.tables.names import genera
 from snakeclef.tables.queries import Query
+from snakeclef.tables.reading import UNKNOWN
 from snakeclef.workspace import Location
 
 if TYPE_CHECKING:
-    from snakeclef.stages.looking import Viewer
+    from snakeclef.stages.looking import Looking, Viewer
 
 CANDIDATES = 5
 CAUTION = "This is no guide to whether an animal is dangerous. Keep your distance; after a bite, get medical help."
@@ -60,9 +63,12 @@ class Identifier:
         return self.answer_one(query)
 
     def query(self, paths: list[Path], metadata: Mapping[str, object], photo_folder: Location | None) -> Query:
-        header, fields = self.exported.description["submission_header"], self.exported.fields
-        query = Query.of(paths, header, fields, Path(photo_folder) if photo_folder else None)
-        query, unused = query.knowing(metadata, fields)
+        query = Query.of(paths, self.exported.columns, Path(photo_folder) if photo_folder else None)
+        query, unused = query.knowing(metadata, self.exported.fields)
+        if self.exported.predates_open_set:
+            warn(f"{self.exported.folder} cannot tell an unfamiliar photo, so it is never sure. Export it again.")
+        elif not self.exported.open_set:
+            warn("This model had too few validation photos to learn what is unfamiliar, so it is never sure.")
         if unused:
             warn(f"This model has no prior for {some(unused)}, which changes nothing.")
         return query
@@ -77,16 +83,15 @@ class Identifier:
             judge = _Judge.of(self.exported, replace(query, photos=query.photos.drop(columns=unseen)))
         looking = Looking(self._viewers, query)
         looking.at_everything()
-        result = judge.combine(looking.sources(), likeliest=True)
+        result = judge.combine(looking.sources())
         best = np.argsort(-result.probabilities[0], kind="stable")[:CANDIDATES]
         candidates = self.exported.species.loc[best, ["class_id", "name"]].reset_index(drop=True)
         candidates["probability"] = result.probabilities[0, best].astype(float)
-        facts = (
-            judge.details(result, looking.sources()).drop(columns=[*candidates, "observation_id"]).to_dict("records")[0]
-        )
+        facts = judge.details(result, looking).drop(columns=[*candidates, "observation_id"]).to_dict("records")[0]
         calibration = judge.calibration
         candidates.attrs = {
             **facts,
+            "known_species": len(self.exported.classes),
             "calibrated": calibration.is_fitted,
             "fields": calibration.fields,
             "caution": CAUTION,
@@ -98,9 +103,13 @@ class Identifier:
     ) -> pd.DataFrame:
         """With a deadline, answers from the metadata alone are written first, so that there always are some."""
         judge, reserve = _Judge.of(self.exported, query), 0.0
+        for name, field in judge.observations.priors[TEST].fields.items():
+            values = query.photos[name][field.rows(query.photos, name) < 0]
+            if len(unseen := values[values != UNKNOWN].unique()):
+                warn(f"No training photo had these values of {name}, so they are not used: {some(unseen)}.")
         if until:
             began = time.time()
-            write(answers := judge.details(judge.combine([]), []))
+            write(answers := judge.details(judge.combine([]), None))
             # Answering from logits takes longer.
             reserve = EXIT_SECONDS + (2 + len(self.exported.models)) * (time.time() - began)
             if until - reserve - time.time() < IMPORT_SECONDS * ("_viewers" not in vars(self)):
@@ -112,7 +121,7 @@ class Identifier:
 
         def answer() -> tuple[pd.DataFrame, Ensemble]:
             result = judge.combine(looking.sources())
-            answers = judge.details(result, looking.sources())
+            answers = judge.details(result, looking)
             # The threshold was chosen for the whole ensemble.
             answers["sure"] &= answers["observation_id"].map(looking.seen_whole())
             write(answers)
@@ -164,23 +173,27 @@ class _Judge:
     exported: Exported
     calibration: Calibration
     observations: Observations
+    rule: Rule
 
     @classmethod
     def of(cls, exported: Exported, query: Query) -> "_Judge":
         calibration = exported.calibration(query.photos.columns)
         photos = query.photos.assign(file_path=np.arange(len(query.photos)), fold=TEST, label=-1)
-        return cls(exported, calibration, Observations(photos, [], {TEST: exported.prior(calibration.fields)}))
+        observations = Observations(photos, [], {TEST: exported.prior(calibration.fields)})
+        # The objective scores a test set as a whole. Any other photo gets its own likeliest class.
+        return cls(exported, calibration, observations, exported.rule if query.is_table else Rule("accuracy"))
 
-    def combine(self, sources: list[Source], likeliest: bool = False) -> Ensemble:
-        rule = replace(self.exported.rule, objective="accuracy") if likeliest else self.exported.rule
-        return combine(replace(self.observations, sources=sources), [self.calibration.decisions] * (PARTS + 1), rule)
+    def combine(self, sources: list[Source]) -> Ensemble:
+        observations = replace(self.observations, sources=sources)
+        return combine(observations, [self.calibration.decisions] * (PARTS + 1), self.rule)
 
-    def details(self, result: Ensemble, sources: list[Source]) -> pd.DataFrame:
+    def details(self, result: Ensemble, looking: "Looking | None") -> pd.DataFrame:
         table, species, venomous = result.table, self.exported.species, self.exported.venomous
         details = species.loc[table["guess"], ["class_id", "name"]].reset_index(drop=True)
         details.insert(0, "observation_id", table["observation_id"])
         details["probability"] = table["confidence"].astype(float)
-        details["sure"] = (table["confidence"] >= (self.calibration.sure_from or np.inf)) & (table["members"] > 0)
+        familiar, unknown = self._familiarity(table["observation_id"], looking)
+        details["sure"] = (table["confidence"] >= (self.calibration.sure_from or np.inf)) & familiar
         layout = self.exported.description["report"]["data"]["layout"]
         if (genus := genera(species["name"], known_binomials=layout.startswith("SnakeCLEF"))) is not None:
             membership = pd.get_dummies(genus, dtype=np.float32)
@@ -189,9 +202,19 @@ class _Judge:
             details["genus_probability"] = by_genus.max(1).clip(max=1).astype(float)
         if venomous is not None:
             chance = result.probabilities @ venomous.astype(np.float32)
-            if self.calibration.fields:  # A captive or stray snake is out of its range, and no less venomous.
+            if looking and self.calibration.fields:  # A captive or stray snake is out of its range, and as venomous.
                 photos = Query(Path(), self.observations.photos[["observation_id"]])
-                unplaced = _Judge.of(self.exported, photos).combine(sources, likeliest=True)
+                unplaced = _Judge.of(self.exported, photos).combine(looking.sources())
                 chance = np.maximum(chance, unplaced.probabilities @ venomous.astype(np.float32))
-            details["medically_important"] = chance.clip(max=1).astype(float)
-        return details.assign(members=table["members"])
+            # A species that the model does not know may be a dangerous one.
+            details["medically_important"] = (unknown + (1 - unknown) * chance).clip(max=1)
+        return details.assign(members=table["members"], familiar=familiar, unknown_probability=unknown)
+
+    def _familiarity(self, observation_ids: pd.Series, looking: "Looking | None") -> tuple[np.ndarray, np.ndarray]:
+        """[observations]: whether each is familiar, and its chance of an unknown species."""
+        familiar, unknown = np.zeros(len(observation_ids), bool), np.full(len(observation_ids), UNKNOWN_PRIOR)
+        if looking and self.exported.open_set:
+            measures = looking.familiarity().loc[observation_ids].to_numpy()
+            measured = ~np.isnan(measures[:, 0])
+            familiar[measured], unknown[measured] = self.exported.open_set.thresholds.judge(measures[measured])
+        return familiar, unknown

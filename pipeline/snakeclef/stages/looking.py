@@ -15,6 +15,7 @@ from snakeclef.errors import Stopped
 from snakeclef.members import Model
 from snakeclef.scoring.heads import head_choices
 from snakeclef.scoring.observations import Source
+from snakeclef.scoring.open_set import MEASURES, Gallery
 from snakeclef.settings import Hardware
 from snakeclef.stages.exported import Exported
 from snakeclef.stopping import Stop
@@ -23,7 +24,7 @@ from snakeclef.vision.exporting import BACKBONE, load_network
 from snakeclef.vision.inference import chunks, finite_half, infer
 from snakeclef.vision.loading import forgiving_views
 from snakeclef.vision.machine import Machine
-from snakeclef.vision.network import Network
+from snakeclef.vision.network import Network, WithFeatures
 from snakeclef.vision.world import join_world
 
 FIRST_TRY = 2  # observations, from which the rate is first measured
@@ -38,6 +39,7 @@ class Viewer:
     model: Model
     folder: Path
     classes: list[str]
+    gallery: Gallery | None = None  # for the one network that judges whether a photo is familiar
 
     @cached_property
     def network(self) -> Network:
@@ -54,7 +56,11 @@ class Viewer:
 
 
 def viewers(exported: Exported) -> list[Viewer]:
-    return [Viewer(*model, exported.classes.tolist()) for model in exported.models]
+    galleries = {exported.open_set.network: exported.open_set.gallery} if exported.open_set else {}
+    return [
+        Viewer(member, model, folder, exported.classes.tolist(), galleries.get(folder))
+        for member, model, folder in exported.models
+    ]
 
 
 @dataclass
@@ -72,6 +78,7 @@ class Looking:
         self.sums = [np.zeros(shape, np.float32) for shape in shapes]
         self.views = [np.zeros(photos, int) for _ in shapes]
         self.unreadable = np.zeros(photos, bool)
+        self.measures = np.full((photos, MEASURES), np.nan)  # of familiarity
 
     def at_everything(self) -> None:
         for place, viewer in enumerate(self.viewers):
@@ -109,6 +116,10 @@ class Looking:
         return (
             pd.Series(np.all(done, 0) | self.unreadable).groupby(self.query.photos["observation_id"].to_numpy()).all()
         )
+
+    def familiarity(self) -> pd.DataFrame:
+        """By observation id: the mean of its photos' measures, or NaN where none was taken."""
+        return pd.DataFrame(self.measures).groupby(self.query.photos["observation_id"].to_numpy()).mean()
 
     def sources(self) -> list[Source]:
         return [
@@ -157,10 +168,14 @@ class Looking:
             machine = replace(machine, settings=Hardware(workers=0))
         items, failed = forgiving_views(self.query.folder, self.query.photos.iloc[rows], viewer.model, views)
         network, began = viewer.network, time.perf_counter()
-        for chunk, logits in infer(network, items, chunks(len(rows)), machine, label):
+        heads, classes = self.sums[place].shape[1:]
+        for chunk, outputs in infer(WithFeatures(network), items, chunks(len(rows)), machine, label):
+            logits, features = np.split(outputs, [heads * classes], axis=2)
             # Rounded as the pipeline stores them, so that the two agree.
-            logits = finite_half(logits, viewer.member).reshape(len(chunk), len(views), *self.sums[place].shape[1:])
+            logits = finite_half(logits, viewer.member).reshape(len(chunk), len(views), heads, classes)
             theirs, sound = rows[list(chunk)], ~failed[list(chunk)]
+            if viewer.gallery and views[0] == viewer.model.view_names[0]:
+                self.measures[theirs[sound]] = viewer.gallery.measures(features[sound, 0])
             self.sums[place][theirs] += logits.sum(1, dtype=np.float32)
             self.views[place][theirs] += len(views) * sound
             self.unreadable[theirs] = ~sound

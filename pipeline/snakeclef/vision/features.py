@@ -31,6 +31,10 @@ class Rows:
         part, row = self.places[index]
         return np.array(_mapped(self.parts[part])["value"][row])
 
+    def stacked(self) -> np.ndarray:
+        count = len(self.places)
+        return np.fromiter(map(self.__getitem__, range(count)), np.dtype((np.float32, self[0].shape)), count)
+
 
 @dataclass(frozen=True)
 class Features:
@@ -85,7 +89,7 @@ class Features:
             np.save(file, part)
 
     def _index(self) -> tuple[list[Path], pd.DataFrame]:
-        parts = sorted(self.folder.glob("*.npy"))
+        parts = sorted(filter(_is_whole, self.folder.glob("*.npy")))
         places = {
             digest: (part, row)
             for part, path in enumerate(parts)
@@ -112,6 +116,15 @@ class TunedFeatures(Features):
 def discard_features(folder: Path) -> None:
     _mapped.cache_clear()
     shutil.rmtree(folder, ignore_errors=True)
+
+
+def _is_whole(path: Path) -> bool:
+    """A part that was cut off counts as lacking, and is computed again."""
+    try:
+        _mapped(path)
+    except (ValueError, EOFError):
+        return False
+    return True
 
 
 @lru_cache(128)  # each map holds a file open

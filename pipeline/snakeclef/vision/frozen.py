@@ -32,10 +32,7 @@ class CachedFeed(PhotoFeed):
 def fit_head(source: Features, device: torch.device, start: dict[str, Tensor] | None = None) -> dict[str, Tensor]:
     """Logistic regression under the member's loss, with a penalty on the weights' distance from `start`, or from 0."""
     task = source.task
-    cached = source.rows(task.train)
-    row = np.dtype((np.float32, cached[0].shape))
-    features = torch.from_numpy(np.fromiter(map(cached.__getitem__, range(len(task.train))), row, len(task.train)))
-    features = features.to(device)
+    features = torch.from_numpy(source.rows(task.train).stacked()).to(device)
     labels, classes = task.labels(task.train).to(device), len(task.classes)
     # Seesaw has no minimum to find. Half of ELAL's shift leaves about as much of the class frequencies in the logits.
     model = task.model.model_copy(update={"loss": "elal", "tau": 0.5}) if task.model.loss == "seesaw" else task.model

@@ -44,6 +44,11 @@ class Network(nn.Module):
         """Logits: [photos, classes], or [photos, heads, classes] where there are several heads."""
         return self.head(self.backbone.forward_features(images))
 
+    def logits_and_features(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """From one pass. The features, [photos, width], are those that the classifier reads."""
+        features = self.backbone.forward_features(images)
+        return self.head(features), self.head(features, pre_logits=True)
+
     def head(self, features: Tensor, pre_logits: bool = False) -> Tensor:
         # The head is cheap, and bf16 logits would have two digits.
         with torch.autocast(features.device.type, enabled=False):
@@ -68,8 +73,19 @@ class Trunk(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         self.tokens.clear()
-        features = self.network.head(self.network.backbone.forward_features(images), pre_logits=True)
+        _, features = self.network.logits_and_features(images)
         return torch.cat([*self.tokens, features[:, None]], 1)
+
+
+class WithFeatures(nn.Module):
+    """Gives [photos, heads * classes + width]: the logits, and then the pooled features."""
+
+    def __init__(self, network: Network) -> None:
+        super().__init__()
+        self.network, self.normalise = network, network.normalise
+
+    def forward(self, images: Tensor) -> Tensor:
+        return torch.cat([part.flatten(1) for part in self.network.logits_and_features(images)], 1)
 
 
 class Top(Network):

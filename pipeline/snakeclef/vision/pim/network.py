@@ -60,6 +60,10 @@ class PimNetwork(Network):
     def forward(self, images: Tensor) -> Tensor:
         return self.heads(*self.parts(four_maps(self.backbone, images)))
 
+    def logits_and_features(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        maps = four_maps(self.backbone, images)
+        return self.heads(*self.parts(maps)), maps[-1].float().mean((1, 2))
+
     def losses(self, images: Tensor, targets: Tensor, loss: Loss) -> Tensor:
         losses: Tensor = self.loss(*self.parts(four_maps(self.backbone, images)), targets, loss)
         return losses
