@@ -3,12 +3,13 @@ import timm
 import torch
 from safetensors.torch import save_file
 from timm.layers import resample_abs_pos_embed
+from timm.optim import param_groups_layer_decay
 
 from helpers import CPU, tiny_model
 from snakeclef.errors import InputError
 from snakeclef.vision.building import create_network
-from snakeclef.vision.network import Top, Trunk
-from snakeclef.vision.optimiser import create_optimiser, learning_rate, set_learning_rate
+from snakeclef.vision.network import Network, Top, Trunk
+from snakeclef.vision.optimiser import create_optimiser, layer_decay, learning_rate, set_learning_rate
 
 
 @pytest.fixture
@@ -96,3 +97,12 @@ def test_trunk_and_top_make_the_whole():
     torch.testing.assert_close(network.backbone.head(cached[:, -1]), whole, atol=1e-9, rtol=1e-4)
     top = Top(create_network(tiny_model(), 7, CPU), 2).eval()
     torch.testing.assert_close(top(cached[:, :-1]), whole, atol=1e-9, rtol=1e-4)
+
+
+@pytest.mark.parametrize("backbone", ["convnext_small", "vit_large_patch16_224", "vit_base_patch16_224"])
+def test_by_default_no_layer_learns_more_slowly_than_vit_bs_first(backbone):
+    model = tiny_model(backbone=backbone)
+    with torch.device("meta"):
+        network = Network(timm.create_model(backbone))
+    groups = param_groups_layer_decay(network.backbone, layer_decay=layer_decay(network, model))
+    assert min(group["lr_scale"] for group in groups) == pytest.approx(0.75**13)

@@ -13,7 +13,7 @@ import torch
 from PIL import Image
 
 import snakeclef
-from helpers import CPU, as_2023, member_settings, read_text_table, tiny_model
+from helpers import CPU, as_2023, member_settings, photos, read_text_table, tiny_model
 from snakeclef.cli import main
 from snakeclef.errors import InputError
 from snakeclef.stages import identify, looking
@@ -214,3 +214,33 @@ def test_only_latin_names_have_a_genus():
     assert genera(pd.Series(["Natrix natrix", "Vipera_berus"]), False).tolist() == ["Natrix", "Vipera"]
     for names in (["King cobra", "Puff adder"], ["Coral snake", "Grass snake"], ["cat", "7"]):
         assert genera(pd.Series(names), False) is None
+
+
+def test_identify_reads_a_table_as_training_does(own):
+    rows = [(f"{number}.jpg", f"animal {number // 2}", "ab"[number // 2 % 2]) for number in range(48)]
+    table = pd.DataFrame(rows, columns=["Bild", "Tier", "label"]).assign(id=range(100, 148))
+    table["code"] = table["label"].map({"a": "DE", "b": "NA"})
+    for label, name in enumerate("ab"):
+        photos(own.data / "photos", table["Bild"][table["label"] == name], label)
+    table[:40].to_csv(own.data / "train.csv", index=False)
+    test = table[40:].drop(columns="label")
+    test.to_csv(own.data / "test.csv", index=False)
+    model = exported(own, "--set", "data.photo_column=Bild", "data.observation_column=Tier")
+    theirs = pd.read_parquet(own.files("test.parquet")[0])
+
+    test["code"] = ["Germany", "deu", "Namibia", "NAM", "de", "DEU", "na", "N/A"]
+    test.to_csv(own.data / "spelt.csv", index=False)
+    for name in ("test.csv", "spelt.csv"):
+        ours = snakeclef.load(model).identify(own.data / name)
+        assert ours["observation_id"].tolist() == theirs["observation_id"].tolist() == test["Tier"].unique().tolist()
+        np.testing.assert_allclose(ours["probability"], theirs["confidence"], atol=1e-3)
+    test.assign(code="Atlantis").to_csv(own.data / "lost.csv", index=False)
+    assert "not used: ATLANTIS" in ask(own, own.data / "lost.csv", "--out", own.folder / "named.csv")
+
+
+def test_a_folders_photos_get_their_likeliest_class_whatever_the_objective(project):
+    as_2023(project)
+    model = snakeclef.load(exported(project, "--set", "decisions.objective=venom-cost"))
+    named = model.identify(project.data / "pubtest")
+    alone = [model.identify(project.data / "pubtest" / name)["class_id"][0] for name in named["observation_id"]]
+    assert named["class_id"].tolist() == alone

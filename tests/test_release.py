@@ -1,15 +1,20 @@
 """What release 0.1.0 stored still opens, resumes, retrains nothing and gives the same probabilities."""
 
 import tarfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 
-import snakeclef
+import snakeclef.stages.run
 from helpers import ROOT
 from snakeclef.cli import main
+from snakeclef.errors import InputError
+from snakeclef.stages import migration
+from snakeclef.tables.snakeclef import TRAIN
+from snakeclef.tables.synthetic import TRAIN_ROOT, write_download
 
 CLASSES = ["0", "5", "10", "15", "20", "25"]
 
@@ -84,3 +89,67 @@ def test_its_models_can_be_explained(command):
     for model in ("model", *Path("out/runs/models").glob("pim-*")):
         command("explain", model, some_photos()[0], "--out=sheets")
     assert len(list(Path("sheets").iterdir())) == 5
+
+
+def test_an_export_without_a_gallery_is_never_sure_and_says_so(command):
+    printed = command("identify", "model", *some_photos(), "--code=BR")
+    assert "never sure. Export it again" in printed
+    assert "Not sure" in printed
+    named = snakeclef.load("model").identify(some_photos()[0].parent)
+    assert not named["sure"].any()
+    assert named["medically_important"].min() >= 0.5
+
+
+def test_an_export_that_has_no_digests_is_refused_if_half_is_zeroed(command):
+    path = Path("model/members/tuned/model.safetensors")
+    half = path.stat().st_size // 2
+    path.write_bytes(path.read_bytes()[:-half] + bytes(half))
+    with pytest.raises(InputError, match="is damaged"):
+        snakeclef.load("model")
+
+
+def test_a_model_is_found_by_its_checkpoints_samples_only_until_the_checkpoint_changes(command, monkeypatch):
+    command("train", recipe="finished")
+    sampled = migration.sampled_digest(Path("start.safetensors"))
+    monkeypatch.setattr(migration, "sampled_digest", lambda _: sampled)
+    Path("start.safetensors").write_bytes(Path("start.safetensors").read_bytes()[:-2] + b"\x00\x3c")
+    printed = command("status", recipe="finished")
+    assert "frozen (fold 0): not made" in printed
+    assert "tuned (fold 0): out of date" in printed
+
+
+def test_its_photos_keep_their_folds_when_some_are_relabelled_and_renamed(command):
+    (folds,) = Path("out/folds").glob("*seed0.csv")
+    before, table = pd.read_csv(folds)["fold"], pd.read_csv(f"data/{TRAIN}", dtype=str, keep_default_na=False)
+    table.loc[table["observation_id"] == table["observation_id"][table["class_id"] == "0"].iloc[0], "class_id"] = "5"
+    for row in range(0, 40, 3):
+        Path("data", TRAIN_ROOT, table["file_path"][row]).rename(Path("data", TRAIN_ROOT, f"{row}.jpg"))
+        table.loc[row, "file_path"] = f"{row}.jpg"
+    table.to_csv(f"data/{TRAIN}", index=False)
+    command("folds", recipe="finished")
+    assert pd.read_csv(folds)["fold"].equals(before)
+
+
+def test_near_duplicates_that_it_missed_retrain_nothing_and_are_not_scored(command, monkeypatch):
+    folds = pd.read_csv(next(Path("out/folds").glob("*seed0.csv")), dtype=str).drop_duplicates("fold").set_index("fold")
+    with_checks = snakeclef.stages.run.with_checks
+
+    def with_a_burst(*arguments):
+        dataset = with_checks(*arguments)
+        is_frame = dataset.photos["file_path"].isin(folds["file_path"][["0", "1"]])
+        return replace(dataset, photos=dataset.photos.assign(burst=np.where(is_frame, "one", "")))
+
+    monkeypatch.setattr(snakeclef.stages.run, "with_checks", with_a_burst)
+    before = stored()
+    assert "photos are not scored" in command("run", recipe="finished")
+    assert stored() == before
+    expected = set(pd.read_parquet("expected/finished-held_out.parquet")["observation_id"])
+    scored = set(pd.read_parquet("out/runs/recipes/finished/held_out.parquet")["observation_id"])
+    assert scored == expected - set(folds["observation_id"][["0", "1"]])
+
+
+def test_other_data_of_the_same_name_leaves_its_files_alone(command):
+    before = stored()
+    write_download(Path("vipers/data"), classes=4, most=12, test_each=1, side=36)
+    command("folds", "--data=vipers/data", recipe="finished")
+    assert stored().items() > before.items()

@@ -9,8 +9,11 @@ import numpy as np
 import pandas as pd
 
 from snakeclef.console import say
+from snakeclef.errors import InputError
+from snakeclef.members import Outside
 from snakeclef.scoring.decisions import Rule
 from snakeclef.scoring.ensemble import Ensemble, combine
+from snakeclef.scoring.leakage import looks_in_sample
 from snakeclef.scoring.metrics import bootstrap, class_scores, venom_scores
 from snakeclef.scoring.observations import TEST, Observations
 from snakeclef.scoring.tuning import draw_sample
@@ -31,6 +34,7 @@ def ensemble(run: Run) -> bool:
         manifest["decisions"] = asdict(decisions[-1]) | {"tuned_on": len(sample.table) if sample else 0}
         del sample
         result = combine(observations, decisions, Rule(run.recipe.decisions.objective, run.venomous))
+        _refuse_in_sample_predictions(run, observations, result)
 
         table = result.table.assign(answer=classes[result.table["guess"]], class_id=classes[result.table["label"]])
         keys = ["observation_id", "members", "answer", "confidence"]
@@ -49,6 +53,16 @@ def ensemble(run: Run) -> bool:
         manifest["test_observations_without_photos"] = int((test["members"] == 0).sum())
     say(_describe(manifest["held_out"], manifest["decisions"]["tuned_on"]))
     return True
+
+
+def _refuse_in_sample_predictions(run: Run, observations: Observations, result: Ensemble) -> None:
+    """They would take all the weight, and make the validation score a training score."""
+    for name, member in run.members.items():
+        if isinstance(member, Outside) and looks_in_sample(observations, name, result.photo_guesses[name]):
+            raise InputError(
+                f"{member.scores} is nearly always right on the labelled photos, and far less sure of the test photos, "
+                "as a model is that trained on them. Give out-of-fold predictions, or only the test photos' rows."
+            )
 
 
 def _blocks(keys: pd.DataFrame, result: Ensemble, classes: pd.Index) -> Iterator[Block]:

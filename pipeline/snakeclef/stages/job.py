@@ -1,5 +1,7 @@
 """One member on one fold, and where its weights and logits live."""
 
+import json
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -121,6 +123,18 @@ class Job:
         name = "logits" if self.model.pim.predict == "all" else f"logits-{self.model.pim.predict}"
         files = folder / f"{name}.parquet", folder / "guesses.parquet"
         return Artifact(folder / f"{name}.manifest.json", key, files, costly=True)
+
+    @property
+    def metrics_file(self) -> Path:
+        return self.folder / "metrics.jsonl"
+
+    def metrics(self) -> list[dict[str, float]]:
+        """The learning curve, as far as its file is whole."""
+        lines = []
+        with suppress(FileNotFoundError, ValueError):
+            for line in self.metrics_file.read_bytes().splitlines():
+                lines.append(json.loads(line))
+        return lines
 
     def is_trained(self) -> bool:
         return self.weights.is_usable() and not self.checkpoint.exists()

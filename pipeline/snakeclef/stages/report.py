@@ -86,8 +86,7 @@ def _analysis(run: Run, answers: pd.DataFrame, photos: pd.DataFrame, species: pd
 
 
 def _model(run: Run, job: Job) -> dict[str, Any]:
-    metrics, manifest = job.folder / "metrics.jsonl", job.weights.manifest()
-    lines = [json.loads(line) for line in metrics.read_bytes().splitlines()] if metrics.exists() else []
+    lines, manifest = job.metrics(), job.weights.manifest()
     stride = 1 + len(lines) // CURVE_POINTS
     return {
         "name": job.name,

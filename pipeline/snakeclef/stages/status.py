@@ -1,6 +1,5 @@
 """What is done and what is not. It writes nothing, so it may look at a run that is under way."""
 
-import json
 from collections.abc import Iterator
 
 from snakeclef.stages.job import Job
@@ -46,9 +45,8 @@ def _states(run: Run) -> Iterator[tuple[str, str, str]]:
 
 
 def _job_state(job: Job, stage: str) -> str:
-    metrics = job.folder / "metrics.jsonl"
-    if stage == "train" and not job.is_trained() and metrics.exists():
-        epoch = json.loads(metrics.read_bytes().splitlines()[-1])["epoch"]
+    if stage == "train" and not job.is_trained() and (metrics := job.metrics()):
+        epoch = metrics[-1]["epoch"]
         return f"begun, last seen at epoch {epoch:.1f} of {job.model.epochs}"
     state = (job.weights if stage == "train" else job.scores).state()
     return f"out of date: the code has changed. Kept; --redo {stage} renews" if state == "code changed" else state

@@ -67,9 +67,7 @@ def _tune(run: Run, job: Job, trial: Trial, machine: Machine, reserved: float, s
     world.barrier()
     for batching in untried:
         try:
-            network, progress = loop.train(
-                feed, batching, machine, job.checkpoint, job.folder / "metrics.jsonl", compiled
-            )
+            network, progress = loop.train(feed, batching, machine, job.checkpoint, job.metrics_file, compiled)
             break
         except CardIsFull:
             job.too_large.mkdir(parents=True, exist_ok=True)
