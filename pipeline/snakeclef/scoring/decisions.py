@@ -56,9 +56,8 @@ class Decisions:
         doubt = sum(weights[name] * DOUBT_BY_LOSS[_loss(member)] for name, member in members.items())
         safe = cls(*ones, frequency_power=power, mix_doubt=doubt, balance=1)
         if priors.kind == "masks":
-            return replace(safe, pooling="probabilities", correlation=1, balance=0).at_power(
-                priors.frequency_power or 0
-            )
+            papers = replace(safe, pooling="probabilities", correlation=1, balance=0)
+            return papers.at_power(priors.frequency_power or 0)
         return safe if priors.frequency_power is None else safe.at_power(priors.frequency_power)
 
     def at_power(self, power: float) -> Self:
