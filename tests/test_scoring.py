@@ -242,3 +242,10 @@ def test_scores_are_read_whole_and_in_blocks_of_their_own_size_from_any_row_grou
     blocks = [block for _, block in read_scores(tmp_path / "scores.parquet", classes)]
     np.testing.assert_array_equal(np.concatenate(blocks), values)
     assert all(10 <= len(block) <= 30 for block in blocks[:-1])
+
+
+def test_a_value_in_another_letter_case_is_the_same_value():
+    regions = prior(["code", "country"])
+    assert_allclose(
+        factors(regions, ("BR", "PARÁ"), ("BR", "bahia")), factors(regions, ("BR", "Pará"), ("BR", "Bahia"))
+    )

@@ -56,7 +56,7 @@ class Deciding(Settings):
     """How probabilities become answers."""
 
     objective: Objective = "macro-f1"
-    """What the answers are to be best at. `venom-cost` is Track 2 of 2023 and 2024, and needs a venom list."""
+    """What to be best at. `venom-cost` is Track 2, and needs a venom list. Masks take the argmax unless it is set."""
     tune: bool = True
     """Fit temperatures, weights, pooling and the priors' strengths on held-out observations. Else use safe values."""
     precision: float = Field(default=0.9, gt=0, lt=1)

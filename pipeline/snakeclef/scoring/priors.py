@@ -10,7 +10,7 @@ import pandas as pd
 from snakeclef.errors import InputError
 from snakeclef.scoring.smoothing import log_likelihoods
 from snakeclef.settings import Priors
-from snakeclef.tables.reading import UNKNOWN
+from snakeclef.tables.reading import UNKNOWN, places
 
 EVERYWHERE = ""  # the field and value under which each class's size is counted
 LISTED = -2  # the fold of the ISO mapping's rows, which nothing holds out
@@ -46,7 +46,10 @@ class Field:
     matrix: np.ndarray
 
     def rows(self, table: pd.DataFrame, name: str) -> np.ndarray:
-        rows = self.keys.get_indexer(pd.Index(table[self.within] + "/" + table[name] if self.within else table[name]))
+        values = table[self.within] + "/" + table[name] if self.within else table[name]
+        rows = self.keys.get_indexer(pd.Index(values))
+        if (unseen := rows < 0).any() and len(self.keys):  # `forest` is the training table's `Forest`.
+            rows[unseen] = places(values[unseen].str.lower(), self.keys.str.lower())
         # Where most are unknown, nobody was asked, and that says nothing of the species.
         is_unknown = (table[name] == UNKNOWN).to_numpy()
         return np.where(is_unknown & (is_unknown.sum() > len(table) / 2), -1, rows)

@@ -93,7 +93,7 @@ def _ablations(runs: dict[str, Run], variations: Sequence[str]) -> dict[str, dic
     tables = {
         "Prior fields": {", ".join(subset) or "none": _answers(run, subset) for subset in subsets(fields)},
         "Decisions": {
-            "the paper's masks": _answers(run, kind="masks", frequency_power=None),
+            "the paper's masks": _answers(run, kind="masks", frequency_power=None, objective="accuracy"),
             "smoothed, safe values": _answers(run, tune=False, kind="smoothed"),
             "smoothed, fitted": _answers(run, tune=True, kind="smoothed"),
         },

@@ -180,6 +180,7 @@ class Run:
         }
         rows = self.audit.key, table_digest(self.train[["fold"]])
         settings = self.recipe.model_dump(include={"priors", "decisions"})
+        settings["objective_is_named"] = "objective" in self.recipe.decisions.model_fields_set  # Masks heed only that.
         venomous = None if self.venomous is None else self.venomous.tolist()
         key = fingerprint(rows, self.priors.key, self.priors.digest(), settings, members, venomous)
         files = tuple(self.folder / name for name in ("test.parquet", "held_out.parquet"))
