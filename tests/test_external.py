@@ -40,7 +40,7 @@ def test_every_form_gives_the_logits_result(project, logits):
         scores = pd.DataFrame(convert(logits.to_numpy()), logits.index, CLASSES)[CLASSES[::-1]]
         for name in (f"{form}.parquet", f"{form}.csv"):
             np.testing.assert_allclose(run_with(project, scores, name), expected, atol=2e-3, err_msg=name)
-    german = run_with(project, logits.rename_axis("File Name"), "german.csv", sep=";", decimal=",")
+    german = run_with(project, logits.rename_axis("File Name").add_suffix(",0"), "german.csv", sep=";", decimal=",")
     np.testing.assert_allclose(german, expected, atol=2e-3)
 
 

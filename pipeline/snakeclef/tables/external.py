@@ -1,5 +1,6 @@
 """External predictions: probabilities, log-probabilities or logits, in Parquet or CSV. All are read as logits."""
 
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -22,7 +23,11 @@ LEAST_PROBABILITY = 1e-26  # about the lowest logit that the ensemble tells apar
 def read_csv_scores(path: Path, classes: pd.Index) -> tuple[pd.Series, np.ndarray]:
     """The file paths, and the scores [photos, classes] in the class map's order."""
     table = read_columns(path, {"file_path": PHOTO_HEADERS})
-    headers = [find_headers(table, names) for names in zip(class_headers(classes), classes, strict=True)]
+    table = table.rename(columns=lambda header: re.sub(r"^(\d+)[.,]0+$", r"\1", header))  # Ids that became floats.
+    headers = [
+        [name for name in names if name in table] or find_headers(table, names)
+        for names in zip(class_headers(classes), classes, strict=True)
+    ]
     if absent := [name for name, found in zip(classes, headers, strict=True) if not found]:
         raise InputError(f"{path} has no column {some(absent)}. {LAYOUT}")
     scores = np.empty((len(classes), len(table)), np.float32)

@@ -72,6 +72,8 @@ def read_columns(path: Path, required: Columns) -> pd.DataFrame:
     if len(repeated := header[header.map(plain).duplicated()]):
         raise InputError(f"{path} has two columns named {repeated.iloc[0]!r}. Delete one.")
     named: pd.DataFrame = table[header.index].set_axis(header.tolist(), axis=1)
+    if absent := [name for name, names in required.items() if not find_headers(named, names)]:
+        raise InputError(f"{path} has no column {some(absent)}, since a header spans several lines. Put it on one.")
     return named
 
 
