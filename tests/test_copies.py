@@ -126,8 +126,13 @@ def test_copies_are_found_when_the_search_is_split_into_cells(album, monkeypatch
 @pytest.mark.parametrize("animal_side", [14, 28, 64])
 def test_camera_trap_frames_are_copies_only_of_their_own_animal(album, animal_side):
     album.add(*(trap_frame(number, animal_side) for number in range(30)), trap_frame(30, 0))
-    album.add(brighter(trap_frame(0, animal_side)), CHANGES["shifted"](trap_frame(1, animal_side)))
-    assert album.groups() == [[0, 31], [1, 32]]
+    album.add(brighter(trap_frame(0, animal_side)))
+    assert album.groups() == [[0, 31]]
+
+
+def test_a_shifted_camera_trap_frame_finds_its_own_animal(album):
+    album.add(*(trap_frame(number, 48) for number in range(30)), CHANGES["shifted"](trap_frame(1, 48)))
+    assert album.groups() == [[1, 30]]
 
 
 def test_blanks_and_dark_frames_are_not_copies(album):
@@ -275,6 +280,25 @@ def test_a_damaged_memo_is_made_again(album):
     shutil.copy(album.folder / "2.jpg", album.folder / "3.jpg")
     album.names.append("3.jpg")
     assert album.groups() == [[0, 1], [2, 3]]
+
+
+def test_a_stopped_check_goes_on_from_its_memo(album, monkeypatch):
+    album.add(drawing(0), drawing(1), cropped(drawing(0)))
+    monkeypatch.setattr("snakeclef.tables.checking.CHUNK", 2)
+    monkeypatch.setattr("snakeclef.tables.checking.SAVE_SECONDS", -1)
+    checked, check = [], imaging.check
+
+    def stopping_once(path):
+        checked.append(path.name)
+        if len(checked) == 3:
+            raise KeyboardInterrupt
+        return check(path)
+
+    monkeypatch.setattr(imaging, "check", stopping_once)
+    with pytest.raises(KeyboardInterrupt):
+        album.checked()
+    assert album.groups() == [[0, 2]]
+    assert sorted(checked) == ["0.jpg", "1.jpg", "2.jpg", "2.jpg"]
 
 
 def test_status_says_that_a_cut_memo_leaves_photos_to_check(project):

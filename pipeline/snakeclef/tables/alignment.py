@@ -22,7 +22,9 @@ def match_thumbnails(ones: np.ndarray, others: np.ndarray, mirrored: np.ndarray)
     difference = np.full(len(ones), np.inf, np.float32)
     warps, correlation, _ = align(_halved(ones), _halved(others), warps, steps=6)
     if (close := np.flatnonzero(correlation > MIN_COARSE_CORRELATION)).size:
-        warps[close], correlation, worst = align(ones[close], others[close], warps[close], steps=4)
+        warps[close], correlation, _ = align(ones[close], others[close], warps[close], steps=4)
+        # The border is too often filled or cut to be fitted, but an animal may stand there.
+        _, _, worst = align(ones[close], others[close], warps[close], steps=1, margin=1 / 32)
         zooms = np.linalg.svd(warps[close, :, :2], compute_uv=False)
         is_slight = ((zooms < MAX_ZOOM) & (zooms > 1 / MAX_ZOOM) & (np.abs(warps[close, :, 2]) < MAX_SHIFT)).all(1)
         difference[close] = np.where(is_slight & (correlation > MIN_CORRELATION), worst, np.inf)

@@ -39,8 +39,9 @@ def with_checks(dataset: Dataset, memo_folder: Path, may_check: bool = True, aga
     memo, pairs_memo = (memo_folder / f"{kind}-{source}.parquet" for kind in ("checks", "pairs"))
     place, locations = pd.factorize(dataset.photos["location"])
     files = pd.DataFrame({"location": locations, "stamp": _stamps(dataset.folder, locations.tolist())})
+    # A memo from a check that was stopped lacks the columns original and burst.
     known = None if again else _recall(memo, [*files, *FOUND])
-    if known is None or not known[list(files)].equals(files) or known["original"].isna().any():
+    if known is None or not known[list(files)].equals(files):
         if not may_check:
             raise Unchecked
         nothing = _checked(files[:0], [])
@@ -72,7 +73,9 @@ def _recall(memo: Path, columns: list[str]) -> pd.DataFrame | None:
         with pq.ParquetFile(memo, page_checksum_verification=True) as file:
             groups = [file.read_row_group(group, columns).to_pandas() for group in range(file.num_row_groups)]
             table: pd.DataFrame = pd.concat(groups, ignore_index=True)[columns]
-            return table if len(table) == file.metadata.num_rows else None
+            # The checksums do not cover the footer, where damage can lose rows or cells.
+            is_whole = len(table) == file.metadata.num_rows and table.notna().to_numpy().all()
+            return table if is_whole else None
     except (OSError, ValueError, KeyError, pa.ArrowException):
         return None
 
@@ -107,7 +110,7 @@ def _check_all(folder: Path, unknown: pd.DataFrame, known: pd.DataFrame, memo: P
             parts.append(_checked(chunk, list(pool.map(imaging.check, [folder / name for name in chunk["location"]]))))
             bar.update(len(chunk))
             if time.monotonic() - saved > SAVE_SECONDS:
-                _remember(memo, pd.concat(parts).assign(original=None, burst=None))
+                _remember(memo, pd.concat(parts))
                 saved = time.monotonic()
     return pd.concat(parts)
 

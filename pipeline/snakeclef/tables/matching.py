@@ -19,6 +19,7 @@ MIN_DETAIL, MIN_DETAIL_CORRELATION = 0.75, 0.65
 BLURS = (1.2, 2.4, 2.4)
 # A pixel may differ by this many levels, by this share of the contrast around it, and by more in a highlight.
 TOLERANCE, CONTRAST_TOLERANCE = 9, 0.2
+DIM = 80
 HIGHLIGHT, HIGHLIGHT_TOLERANCE = 210, 0.25
 AROUND = np.ones((5, 5), np.uint8)
 
@@ -33,13 +34,16 @@ def is_same_picture(path: Path, other_path: Path, warp: np.ndarray) -> bool:
         return False
     # The darker one is brightened, since clipped highlights cannot be brought back.
     dark, bright = sorted([one, other], key=lambda pixels: sum(cv2.mean(pixels, shared)))
-    pair = [_blurred_planes(pixels) for pixels in (_exposed_like(dark, bright, shared), bright)]
-    planes = list(zip(*pair, strict=True))
+    gain = sum(cv2.mean(bright, shared)) / (sum(cv2.mean(dark, shared)) + 0.01)
+    exposures = bright, _exposed_like(dark, bright, shared), cv2.convertScaleAbs(dark, alpha=gain)
+    planes = list(zip(*map(_blurred_planes, exposures), strict=True))
     is_shared = shared.astype(bool)
-    if not _share_detail(planes[0], is_shared):
+    if not _share_detail(planes[0][:2], is_shared):
         return False
-    tolerance = TOLERANCE + _highlight_tolerance(dark, bright, shared)
-    light, red, blue = (_differences(both, tolerance)[is_shared] for both in planes)
+    # In a dim photo, such as a night frame, an animal stands out by fewer levels.
+    brightness = min(1, max(0.4, sum(cv2.mean(bright, shared)) / 3 / DIM))
+    tolerance = brightness * TOLERANCE + _highlight_tolerance(dark, gain)
+    light, red, blue = (_differences(*three, tolerance)[is_shared] for three in planes)
     # Saving and resampling leave differences all over. Another animal leaves one spot that stands out from those.
     usual = np.partition(light, len(light) * 99 // 100)[len(light) * 99 // 100]
     return bool(light.max() < min(0.3 + 2.5 * usual, 1.4) and max(red.max(), blue.max()) < 1.2)
@@ -110,18 +114,20 @@ def _share_detail(greys: Sequence[np.ndarray], is_shared: np.ndarray) -> bool:
     return bool(energy > MIN_DETAIL**2 * len(one) and one @ other > MIN_DETAIL_CORRELATION * energy)
 
 
-def _highlight_tolerance(dark: np.ndarray, bright: np.ndarray, mask: np.ndarray) -> np.ndarray:
+def _highlight_tolerance(dark: np.ndarray, gain: float) -> np.ndarray:
     """Highlights were clipped before the photo was scaled down, so no tone curve accounts for them."""
-    gain = sum(cv2.mean(bright, mask)) / (sum(cv2.mean(dark, mask)) + 1)
     red, green, blue = cv2.split(dark)
     peak = cv2.dilate(cv2.max(cv2.max(red, green), blue), AROUND) * np.float32(gain)
     tolerance: np.ndarray = (peak - HIGHLIGHT).clip(0) * (HIGHLIGHT_TOLERANCE * min(1, 2.5 * max(0, gain - 1)))
     return tolerance
 
 
-def _differences(planes: Sequence[np.ndarray], tolerance: np.ndarray) -> np.ndarray:
-    """Each pixel's difference over its tolerance. Only contrast that both planes have excuses a difference."""
-    one, other = (cv2.morphologyEx(plane, cv2.MORPH_GRADIENT, AROUND) for plane in planes)
+def _differences(seen: np.ndarray, matched: np.ndarray, scaled: np.ndarray, tolerance: np.ndarray) -> np.ndarray:
+    """Each pixel's difference over its tolerance. Only contrast that both photos have excuses a difference.
+
+    Histogram matching errs on rare levels, and a plain gain errs on a tone curve, so the nearer of them counts.
+    """
+    one, other = (cv2.morphologyEx(plane, cv2.MORPH_GRADIENT, AROUND) for plane in (seen, matched))
     tolerance = tolerance + np.float32(CONTRAST_TOLERANCE) * cv2.min(one, other)
-    differences: np.ndarray = cv2.absdiff(planes[0], planes[1]) / tolerance
+    differences: np.ndarray = cv2.min(cv2.absdiff(seen, matched), cv2.absdiff(seen, scaled)) / tolerance
     return differences
