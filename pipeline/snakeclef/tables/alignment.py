@@ -43,7 +43,7 @@ def align(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Inverse compositional Lucas-Kanade with a tone curve: better warps, correlations, and the worst differences.
 
-    It is ours because it takes a batch: cv2.findTransformECC takes one pair, at several times the cost.
+    It is ours because it takes a batch: cv2.findTransformECC takes one pair, at 2.5 times the cost for thumbnails.
     """
     count, side, _ = ones.shape
     ones, tall = ones.astype(np.float32), others.reshape(-1, side).astype(np.float32)

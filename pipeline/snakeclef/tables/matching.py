@@ -19,8 +19,10 @@ MIN_DETAIL, MIN_DETAIL_CORRELATION = 0.75, 0.65
 BLURS = (1.2, 2.4, 2.4)
 # A pixel may differ by this many levels, by this share of the contrast around it, and by more in a highlight.
 TOLERANCE, CONTRAST_TOLERANCE = 9, 0.2
-DIM = 80
 HIGHLIGHT, HIGHLIGHT_TOLERANCE = 210, 0.25
+DIM = 80  # Below this mean level the tolerance shrinks.
+# Limits on the worst pixel, in tolerances. The one for Y rises with the 99th percentile.
+LEAST_LIMIT, STANDS_OUT, MOST_LIMIT, COLOUR_LIMIT = 0.3, 2.5, 1.4, 1.2
 AROUND = np.ones((5, 5), np.uint8)
 
 
@@ -43,10 +45,11 @@ def is_same_picture(path: Path, other_path: Path, warp: np.ndarray) -> bool:
     # In a dim photo, such as a night frame, an animal stands out by fewer levels.
     brightness = min(1, max(0.4, sum(cv2.mean(bright, shared)) / 3 / DIM))
     tolerance = brightness * TOLERANCE + _highlight_tolerance(dark, gain)
-    light, red, blue = (_differences(*three, tolerance)[is_shared] for three in planes)
+    light, red, blue = (_differences(seen, matched, scaled, tolerance)[is_shared] for seen, matched, scaled in planes)
     # Saving and resampling leave differences all over. Another animal leaves one spot that stands out from those.
     usual = np.partition(light, len(light) * 99 // 100)[len(light) * 99 // 100]
-    return bool(light.max() < min(0.3 + 2.5 * usual, 1.4) and max(red.max(), blue.max()) < 1.2)
+    limit = min(LEAST_LIMIT + STANDS_OUT * usual, MOST_LIMIT)
+    return bool(light.max() < limit and max(red.max(), blue.max()) < COLOUR_LIMIT)
 
 
 def _overlaid(one: np.ndarray, other: np.ndarray, warp: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
