@@ -251,6 +251,8 @@ def test_large_photos_are_shrunk_once_and_look_the_same(project):
     job = open_run(project.data, str(project.folder / "tiny.toml"), project.folder / "out").jobs[0]
     pack = Pack.plan(job.workspace.cache, job.labelled, job.model)
     assert (len(pack.table), pack.bytes_to_write()) == (20, 0)
+    pack.shards[0].write_bytes(pack.shards[0].read_bytes()[:-20])
+    project.run("train", "--redo", "train")
     packed, in_place = Photos.of(project.data, job.labelled, pack), Photos.of(project.data, job.labelled)
     assert packed.for_training(2).shape == (64, 85, 3)
     for row in range(10):
@@ -269,3 +271,10 @@ def test_score_takes_answers_for_some_observations_in_any_order(tmp_path, capsys
     (tmp_path / "mine.csv").write_text("ObservationId,class_id\n1,7\n")
     assert main(command) == 2
     assert "no row for 2 observations" in capsys.readouterr().err
+
+
+def test_a_strip_of_one_pixel_goes_through_to_the_report(project):
+    for row in range(0, 111, 2):
+        Image.new("RGB", (12000, 1), (row, 0, 0)).save(project.photo("train", row))
+    project.run()
+    assert "data:image/jpeg" in project.files("tiny.html")[0].read_text()

@@ -6,8 +6,6 @@ import math
 from pathlib import Path
 from typing import Any
 
-from PIL import ImageOps
-
 from snakeclef import imaging
 from snakeclef.console import duration
 from snakeclef.pages import TEMPLATES
@@ -49,5 +47,7 @@ def _thumbnail(path: Path) -> str:
     if not imaging.check(path).digest:
         return ""
     jpeg = io.BytesIO()
-    ImageOps.contain(imaging.decode(path.read_bytes(), THUMBNAIL), (THUMBNAIL, THUMBNAIL)).save(jpeg, "JPEG")
+    photo = imaging.decode(path.read_bytes(), THUMBNAIL)
+    photo.thumbnail((THUMBNAIL, THUMBNAIL))
+    photo.save(jpeg, "JPEG", comment=b"")
     return "data:image/jpeg;base64," + base64.b64encode(jpeg.getvalue()).decode()

@@ -92,7 +92,7 @@ class Pack:
         return {start: self.folder / f"{start:08d}.arrow" for start in range(0, len(self.table), SHARD_PHOTOS)}
 
     def bytes_to_write(self) -> float:
-        unwritten = sum(not path.exists() for path in self.shards.values()) / len(self.shards)
+        unwritten = sum(not _is_whole(path) for path in self.shards.values()) / len(self.shards)
         return unwritten * len(self.table) * self.side**2 * BYTES_PER_SQUARE_SIDE
 
     def has_room(self, reserved: float) -> bool:
@@ -107,7 +107,7 @@ class Pack:
                 rows = range(start, min(start + SHARD_PHOTOS, len(self.table)))
                 if stop.is_due():
                     raise Stopped
-                if not path.exists():
+                if not _is_whole(path):
                     shard = pa.table({"jpeg": pa.array(pool.map(shrink, rows), pa.large_binary())})
                     with atomic(path) as draft, pa.ipc.new_file(str(draft), shard.schema) as writer:
                         writer.write_table(shard)
@@ -119,6 +119,16 @@ class Pack:
             with pa.memory_map(str(path)) as mapped:
                 shards.append(pa.ipc.open_file(mapped).read_all())
         return pa.concat_tables(shards)["jpeg"]
+
+
+def _is_whole(shard: Path) -> bool:
+    """One that was cut off has lost its footer."""
+    try:
+        with pa.memory_map(str(shard)) as mapped:
+            pa.ipc.open_file(mapped)
+    except (OSError, pa.ArrowInvalid):
+        return False
+    return True
 
 
 def _shrink(photos: Photos, side: int, index: int) -> bytes:
