@@ -5,7 +5,8 @@ import pandas as pd
 import pytest
 from scipy.special import log_softmax, softmax
 
-from helpers import read_text_table
+from helpers import TINY_RECIPE, read_text_table
+from snakeclef.tables.external import as_logits
 from snakeclef.tables.synthetic import ANSWERS
 
 CLASSES = ["0", "5", "10", "15", "20", "25"]
@@ -76,3 +77,27 @@ def test_predictions_for_photos_that_the_model_trained_on_are_refused(project, l
     assert project.report()["held_out"]["ensemble"]["accuracy"] == 1
     run_with(project, test, "unlabelled.parquet")
     assert project.report()["held_out"]["ensemble"] is None
+
+
+def test_rounded_percentages_and_a_top_few_are_probabilities(project, logits):
+    shares = softmax(logits.to_numpy(), 1)
+    top = np.where(shares >= np.sort(shares)[:, [-3]], 100 * shares, 0)
+    for values in ((100 * shares).round(), top, shares * np.where(np.arange(len(shares)) < 111, 1, 5)[:, None]):
+        (read,) = as_logits(project.folder, [values.astype(np.float32)])
+        np.testing.assert_allclose(softmax(read, 1), values / values.sum(1, keepdims=True), atol=0.01)
+    shifted = np.random.default_rng(0).normal(20, 2, (50, 1500)).astype(np.float32)
+    assert next(as_logits(project.folder, [shifted])) is shifted
+
+
+def test_predictions_for_the_test_alone_are_taken_as_they_are(project, logits):
+    test = project.table("test").drop_duplicates("observation_id")
+    test.assign(code="unknown", endemic="unknown").to_csv(project.table_path("test"), index=False)
+    theirs = pd.DataFrame(softmax(logits.loc[test["file_path"]] / 2, 1), test["file_path"], CLASSES)
+    np.testing.assert_allclose(run_with(project, theirs, "posteriors.csv"), theirs, atol=1e-4)
+
+    # Beside a member that was tuned, they take no share of its ELAL's power.
+    (project.folder / "tiny.toml").write_text(TINY_RECIPE)
+    project.run()
+    alone = project.report()["decisions"]["frequency_power"]
+    project.run("run", "--set", f"members.mate.scores={project.folder}/posteriors.csv")
+    assert project.report()["decisions"]["frequency_power"] < alone - 0.45

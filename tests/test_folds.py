@@ -173,3 +173,19 @@ def test_external_predictions_alone_leave_the_folds_as_they_are(project, has_pho
     project.run()
     assert project.files("*seed0.csv") == [path]
     assert path.read_bytes() == before
+
+
+@pytest.mark.parametrize("change", ["most are removed", "all are renamed"])
+def test_folds_outlive_a_large_change(own, change):
+    for label, name in enumerate("abcdef"):
+        photos(own.data / name, [f"{name}{number}.jpg" for number in range(10)], label)
+    own.run("folds")
+    before = folds_by_name(own)
+    for name in "abcd" if change == "most are removed" else ():
+        shutil.rmtree(own.data / name)
+    for path in list(own.data.glob("*/*")) if change == "all are renamed" else ():
+        path.rename(path.with_name(f"new-{path.name}"))
+    own.run("folds")
+    after = folds_by_name(own).rename(lambda name: name.removeprefix("new-"))
+    assert len(own.files("folds/*.csv")) == 1
+    assert after.equals(before[after.index])

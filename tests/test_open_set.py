@@ -2,6 +2,7 @@
 
 import json
 import re
+from itertools import product
 
 import numpy as np
 import pandas as pd
@@ -13,6 +14,8 @@ import snakeclef
 from helpers import member_settings, photos
 from snakeclef.cli import main
 from snakeclef.scoring.open_set import Gallery, choose_thresholds
+from snakeclef.tables.synthetic import draw_snake
+from snakeclef.vision.views import shows_nothing
 
 
 def clusters(seed, classes, each, spread=1.0):
@@ -84,6 +87,9 @@ def test_an_unseen_species_a_blank_and_noise_are_not_sure_and_raise_the_alarm(ow
         (asked / "blank").mkdir(exist_ok=True)
         Image.fromarray(np.full((64, 64, 3), pixels).astype(np.uint8)).save(asked / f"blank/{name}.png")
 
+    for number, colour in enumerate(product((0, 85, 170, 255), repeat=3)):
+        Image.new("RGB", (64, 64), colour).save(asked / f"blank/{number}.png")
+
     named = snakeclef.load(model).identify(asked).set_index("observation_id")
     by_kind = named.groupby(named.index.str.split("/").str[0])
     assert by_kind["sure"].mean()["known"] > 0.25
@@ -104,5 +110,13 @@ def test_an_unseen_species_a_blank_and_noise_are_not_sure_and_raise_the_alarm(ow
     assert line == "A medically important species is not ruled out."
 
     # A photo's result is its own, whatever else the folder holds.
-    alone = pd.DataFrame([snakeclef.load(model).identify(asked / photo).iloc[0] for photo in named.index[4:44:4]])
-    assert alone["class_id"].tolist() == named["class_id"].iloc[4:44:4].tolist()
+    alone = pd.DataFrame([snakeclef.load(model).identify(asked / photo).iloc[0] for photo in named.index[68:108:4]])
+    assert alone["class_id"].tolist() == named["class_id"].iloc[68:108:4].tolist()
+
+
+def test_flat_colours_and_noise_show_nothing_and_a_drawing_does():
+    rng = np.random.default_rng(0)
+    for side in (32, 224):
+        assert shows_nothing(np.full((side, side, 3), (0, 170, 170), np.uint8))
+        assert shows_nothing(rng.integers(0, 256, (side, side, 3), np.uint8))
+        assert not any(shows_nothing(np.asarray(draw_snake(label, side, rng))) for label in range(24))

@@ -9,10 +9,11 @@ import pandas as pd
 import pytest
 
 import snakeclef.stages.run
-from helpers import ROOT
+from helpers import ROOT, photos
 from snakeclef.cli import main
 from snakeclef.errors import InputError
 from snakeclef.stages import migration
+from snakeclef.stages.opening import open_run
 from snakeclef.tables.snakeclef import TRAIN
 from snakeclef.tables.synthetic import TRAIN_ROOT, write_download
 
@@ -147,9 +148,30 @@ def test_near_duplicates_that_it_missed_retrain_nothing_and_are_not_scored(comma
     scored = set(pd.read_parquet("out/runs/recipes/finished/held_out.parquet")["observation_id"])
     assert scored == expected - set(folds["observation_id"][["0", "1"]])
 
+    (path,) = Path("out/folds").glob("*seed0.csv")
+    earlier = pd.read_csv(path)["fold"].tolist()
+    photos(Path("data", TRAIN_ROOT), ["added.jpg"])
+    with Path("data", TRAIN).open("a") as table:
+        table.write("7,False,Fictus0 speciesa,Brazil,BR,0,added.jpg\n")
+    command("folds", recipe="finished")
+    assert pd.read_csv(path)["fold"].tolist()[:-1] == earlier
+
 
 def test_other_data_of_the_same_name_leaves_its_files_alone(command):
     before = stored()
     write_download(Path("vipers/data"), classes=4, most=12, test_each=1, side=36)
     command("folds", "--data=vipers/data", recipe="finished")
     assert stored().items() > before.items()
+
+
+def test_copies_that_it_trained_on_despite_a_users_folds_still_train_after_a_move(command):
+    """0.1.0 gave such copies fold -1, so its models' keys count them."""
+    (memo,) = Path("out/runs/audits/data").glob("checks-*.parquet")
+    folds, checks = pd.read_csv(next(Path("out/folds").glob("*seed0.csv"))), pd.read_parquet(memo)
+    folds.to_csv("own.csv", index=False)
+    pair = folds.drop_duplicates("fold")[:2]
+    checks.loc[checks["location"].isin(f"{TRAIN_ROOT}/" + pair["file_path"]), "original"] = "one"
+    checks.to_parquet(memo)
+    run = open_run(Path("data").rename("moved"), "finished.toml", Path("out"), ["folds.file=own.csv"])
+    always = run.train["observation_id"][run.train["fold"] == -1].astype(int)
+    assert set(always) == set(pair["observation_id"])

@@ -60,10 +60,10 @@ def test_a_large_file_that_is_damaged_in_place_is_noticed(project, monkeypatch):
     assert "Not trained" in project.refusal("predict")
 
 
-def lay(folder, first_label):
+def lay(folder, first_label, prefix=""):
     """The same names and labels every time, and other photos."""
     for label in (0, 1):
-        photos(folder, [f"train/{label}/{number}.jpg" for number in range(10)], first_label + label)
+        photos(folder, [f"train/{prefix}{label}/{number}.jpg" for number in range(10)], first_label + label)
         photos(folder, [f"test/{label}.jpg"], first_label + label)
     return "--data", str(folder)
 
@@ -73,14 +73,17 @@ def contents(project):
     return {path.read_bytes() for path in paths}
 
 
-@pytest.mark.parametrize("way", ["another folder", "in its place", "after clean"])
+@pytest.mark.parametrize("way", ["another folder", "in its place", "swapped", "after clean"])
 def test_other_data_of_the_same_name_overwrites_nothing(own, way):
     lizards = lay(own.folder / "lizards/data", 0)
     own.run("run", *lizards)
     before = contents(own)
     if way == "after clean":
         own.run("clean", "--all")
-    vipers = lay(own.folder / ("lizards/data" if way == "in its place" else "vipers/data"), 4)
+    if way == "swapped":
+        (own.folder / "lizards/data").rename(own.folder / "lizards/old")
+    place = "lizards/data" if way in ("in its place", "swapped") else "vipers/data"
+    vipers = lay(own.folder / place, 4, "viper" if way == "swapped" else "")
     own.run("run", *vipers)
     assert before < contents(own)
     assert len(own.files("folds/*.csv")) == len(own.files("submissions/*.html")) == 2
@@ -199,6 +202,10 @@ def test_identify_replaces_only_its_own_untouched_files(project):
     read_text_table(out).assign(class_id="corrected").to_csv(out, index=False)
     assert identify(out) == 2
 
+    description = (model / "model.json").read_text()
+    (model / "model.json").write_text(description.replace("sharpness", "sharpnesz"))
+    assert identify(project.folder / "new.csv") == 2
+    (model / "model.json").write_text(description)
     for name in ("members/tiny/model.safetensors", "members/tiny/config.json", "gallery.npz", "priors.parquet"):
         whole = (model / name).read_bytes()
         (model / name).write_bytes(whole[:-9] + bytes(9))

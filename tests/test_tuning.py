@@ -93,7 +93,7 @@ def test_few_rows_stay_near_the_safe_values_and_none_gives_them():
     observations, safe = simulated(0, 6, classes=3, scales=(5, 0))
     chosen = tuned(observations, safe)[-1]
     assert abs(chosen.weights["m0"] - 0.5) < 0.25
-    assert abs(chosen.frequency_power - safe.frequency_power) < 0.15
+    assert abs(chosen.frequency_power - safe.at_training_mix().frequency_power) < 0.15
     unlabelled = replace(observations, photos=observations.photos.assign(fold=TEST))
     assert tuned(unlabelled, safe) == [safe] * (PARTS + 1)
 

@@ -58,7 +58,11 @@ class Decisions:
         if priors.kind == "masks":
             papers = replace(safe, pooling="probabilities", correlation=1, balance=0)
             return papers.at_power(priors.frequency_power or 0)
-        return safe if priors.frequency_power is None else safe.at_power(priors.frequency_power)
+        if priors.frequency_power is not None:
+            return safe.at_power(priors.frequency_power)
+        # Until tuning says otherwise, external predictions are taken as they are: alone, they give their own argmax.
+        external = sum(weights[name] for name, member in members.items() if isinstance(member, Outside))
+        return safe.at_power(power - external * POWER_BY_LOSS["unknown"])
 
     def at_power(self, power: float) -> Self:
         """With another frequency power, which moves the class mix that the probabilities assume."""

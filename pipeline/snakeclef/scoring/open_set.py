@@ -8,6 +8,7 @@ import numpy as np
 # How far each covariance is shrunk towards a multiple of the identity.
 TOTAL_SHRINKAGE, WITHIN_SHRINKAGE = 0.15, 0.5
 MEASURES = 4
+NOTHING_SHOWN = -1000  # every measure of a blank or of noise, whatever a network makes of it
 MEASURE_WEIGHTS = np.array([1, 1, 0.5])  # of the first three of `Gallery.measures`, once they are standardised
 ROUNDS = 10
 ROWS_AT_ONCE = 1024

@@ -1,80 +1,111 @@
 """The name under which a data set's folds, audit and submissions are kept. Two folders called `data` get two."""
 
-import json
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import count
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 
-from snakeclef.artifacts import FORMAT, check_format, file_digest
+from snakeclef.artifacts import file_digest
+from snakeclef.errors import InputError
 from snakeclef.stages import migration
-from snakeclef.tables.dataset import Dataset, table_digest
+from snakeclef.tables.dataset import Dataset
 from snakeclef.tables.finding import holds_anything
 from snakeclef.tables.folds import read_fold_table
-from snakeclef.workspace import Workspace, file_name, write_json
+from snakeclef.tables.scores import read_small_table, write_table
+from snakeclef.workspace import Workspace, file_name
 
-ENDING = ".data.json"
-SAMPLE = 32
-
-# folder, table (a digest of its paths and labels), and photos: a sample of [location, digest].
-Record = dict[str, Any]
+ENDING = ".data.parquet"
+LABELS = ["file_path", "class_id"]
+SAMPLE, LEAST_SHARED = 32, 0.25
 
 
 @dataclass(frozen=True)
 class DataNames:
+    """Each name has a record, with a row for each photo: folder, file_path, class_id, location and digest."""
+
     workspace: Workspace
-
-    def name_of(self, dataset: Dataset) -> str:
-        """The name that it had before, also after a move or an edit. Else the first that is free."""
-        folder = dataset.folder.resolve()
-        alike = [name for name, record in self._records.items() if Path(record["folder"]).name == folder.name]
-        for name in sorted(alike, key=lambda name: self._records[name]["folder"] != str(folder)):
-            if _has_the_photos(self._records[name], dataset) and not _is_a_variant(self._records[name], dataset):
-                return name
-        return next(name for name in _possible_names(folder) if self._is_free(name, dataset))
-
-    def related(self, dataset: Dataset) -> list[str]:
-        """The names of the data sets that have mostly the same photos."""
-        return [name for name, record in self._records.items() if _has_the_photos(record, dataset)]
-
-    def record(self, name: str, dataset: Dataset) -> None:
-        sample = _sample(dataset.train)
-        photos = [sample["location"].tolist(), sample["digest"].where(sample["short_side"] > 0, "").tolist()]
-        record = {
-            "format": FORMAT,
-            "folder": str(dataset.folder.resolve()),
-            "table": _table(dataset),
-            "photos": [list(photo) for photo in zip(*photos, strict=True)],
-        }
-        if record != self._records.get(name):
-            write_json(self.workspace.folds / f"{name}{ENDING}", record)
+    dataset: Dataset
 
     @cached_property
-    def _records(self) -> dict[str, Record]:
+    def name(self) -> str:
+        """The one that this data had before, also after a move or an edit. Else the first that is free."""
+        here, folders = self.dataset.folder.resolve(), {name: self._folder(name) for name in self._records}
+        for name in sorted(folders, key=lambda name: folders[name] != here):
+            if folders[name].name == here.name and self._shares_photos(name) and not self._is_a_variant(name):
+                return name
+        return next(name for name in _possible_names(here) if name not in folders)
+
+    @cached_property
+    def related(self) -> list[str]:
+        """Its own name, then those of the other data sets that have many of its photos."""
+        return [self.name, *(name for name in self._records if name != self.name and self._shares_photos(name))]
+
+    def record(self, checked: Dataset) -> None:
+        photos, earlier = checked.photos.reset_index(drop=True), self._records.get(self.name)
+        digests = photos["digest"].where(photos["short_side"] > 0, "")
+        record = photos[[*LABELS, "location"]].assign(digest=digests, folder=str(checked.folder.resolve()))
+        knows_less = earlier is not None and (digests == "").all() and (earlier["digest"] != "").any()
+        if not knows_less and (earlier is None or not earlier.equals(record)):
+            write_table(self.workspace.folds / f"{self.name}{ENDING}", record)
+
+    @cached_property
+    def _records(self) -> dict[str, pd.DataFrame]:
+        """Files that have no record, as 0.1.0's, are judged by the photos that they list."""
         records = {}
         for path in sorted(self.workspace.folds.glob(f"*{ENDING}")):
-            with suppress(ValueError):
-                record = json.loads(path.read_bytes())
-                check_format(record.get("format"), path)
-                records[path.name.removesuffix(ENDING)] = record
+            with suppress(InputError):
+                records[path.name.removesuffix(ENDING)] = read_small_table(path)
+        for folder in sorted(self.workspace.audits.glob("*")):
+            if folder.name not in records and (checks := migration.checked_photos(folder)) is not None:
+                records[folder.name] = checks.assign(file_path=checks["location"])
+        for path in sorted(self.workspace.folds.glob("*fold-by-*-seed*.csv")):
+            if (name := path.name.rpartition("fold-by-")[0].rpartition("-")[0]) not in records:
+                with suppress(InputError):
+                    records[name] = read_fold_table(path).assign(location="", digest="")
         return records
 
-    def _is_free(self, name: str, dataset: Dataset) -> bool:
-        """Files that have no record, as 0.1.0's, are judged by the photos that they list."""
-        if name in self._records:
-            return False
-        listed = migration.checked_photos(self.workspace.audits / name)
-        if listed is None:
-            path = min(self.workspace.folds.glob(f"{name}-[0-9]*fold-by-*.csv"), default=None)
-            if path is None:
-                return True
-            listed = pd.DataFrame({"location": read_fold_table(path)["file_path"], "digest": ""})
-        return _has_the_photos({"photos": _sample(listed)[["location", "digest"]].to_numpy().tolist()}, dataset)
+    @cached_property
+    def _sampled_digests(self) -> pd.Series:
+        digests = _sample(self.dataset.photos)["location"].map(self._digest)
+        return digests[digests != ""]
+
+    def _folder(self, name: str) -> Path:
+        """Where no folder is recorded, any of that name may be meant."""
+        if "folder" in (record := self._records[name]):
+            return Path(record["folder"].iloc[0])
+        here = self.dataset.folder.resolve()
+        return here if file_name(here.name) == name else Path(name)
+
+    def _shares_photos(self, name: str) -> bool:
+        """Many of its photos are still in their places, or many of ours are among its."""
+        record = self._records[name]
+        theirs = _sample(record[record["digest"] != ""])
+        if theirs.empty or self._sampled_digests.empty:  # With no bytes to compare, the file names must do.
+            return _many(_file_names(_sample(self.dataset.train)).isin(_file_names(record)))
+        in_place = theirs["location"].map(self._digest)
+        if _many(in_place == theirs["digest"]) or _many(self._sampled_digests.isin(record["digest"])):
+            return True
+        # SnakeCLEF's photos of another size have taken the place of those that it knew.
+        return bool((in_place == "").all()) and self._has_the_same_table(record)
+
+    def _is_a_variant(self, name: str) -> bool:
+        """The recorded folder is still there, so this one is no move of it; and it is no plain copy either."""
+        folder = self._folder(name)
+        is_another = folder != self.dataset.folder.resolve() and holds_anything(folder)
+        return is_another and not self._has_the_same_table(self._records[name])
+
+    def _has_the_same_table(self, record: pd.DataFrame) -> bool:
+        return "class_id" in record and record[LABELS].equals(self.dataset.photos[LABELS].reset_index(drop=True))
+
+    def _digest(self, location: str) -> str:
+        try:
+            return file_digest(self.dataset.folder / location)
+        except (OSError, ValueError):
+            return ""
 
 
 def _possible_names(folder: Path) -> Iterator[str]:
@@ -84,30 +115,12 @@ def _possible_names(folder: Path) -> Iterator[str]:
     yield from (f"{longer}-{number}" for number in count(2))
 
 
-def _has_the_photos(record: Record, dataset: Dataset) -> bool:
-    """At least half of the sample: by content where the file is still in its place, and else by its name."""
-    same, elsewhere = 0, []
-    for location, digest in record["photos"]:
-        if digest and (dataset.folder / location).is_file():
-            with suppress(OSError):
-                same += file_digest(dataset.folder / location) == digest
-        else:
-            elsewhere.append(location.rpartition("/")[2])
-    if 2 * same < len(record["photos"]) and elsewhere:
-        names = dataset.photos["file_path"].str.replace(r"^.*/", "", regex=True)
-        present = set(names[names.isin(elsewhere)])
-        same += sum(name in present for name in elsewhere)
-    return 2 * same >= len(record["photos"])
+def _many(matches: pd.Series) -> bool:
+    return bool(matches.mean() >= LEAST_SHARED)
 
 
-def _is_a_variant(record: Record, dataset: Dataset) -> bool:
-    """The recorded folder is still there, so this one is no move of it; and it is no plain copy either."""
-    folder = Path(record["folder"])
-    return folder != dataset.folder.resolve() and holds_anything(folder) and record["table"] != _table(dataset)
-
-
-def _table(dataset: Dataset) -> str:
-    return table_digest(dataset.photos[["file_path", "class_id"]])
+def _file_names(photos: pd.DataFrame) -> pd.Series:
+    return photos["file_path"].str.replace(r"^.*/", "", regex=True)
 
 
 def _sample(photos: pd.DataFrame) -> pd.DataFrame:

@@ -1,6 +1,6 @@
 """A run's stored logits and counts, in the form that scoring takes."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -59,7 +59,19 @@ def decide(run: Run, sample: Observations | None, fields: Sequence[str]) -> list
         safe = replace(safe, balance=1)
     if not run.recipe.tunes:
         return [safe] * (PARTS + 1)
-    return tune(sample, safe, fit_powers=run.recipe.priors.frequency_power is None)
+    priors = run.recipe.priors
+    *parts, test = tune(sample, safe, fit_powers=priors.frequency_power is None)
+    if sample is None or priors.frequency_power is not None:
+        return [*parts, test]
+
+    def untuned(names: Iterable[str]) -> Decisions:
+        return Decisions.safe({name: run.members[name] for name in names}, fields, priors, class_sizes)
+
+    # The fitted power suits the losses of the members that had validation rows. Any other member brings its own.
+    assumed = untuned(sample.models).at_training_mix().frequency_power
+    others = [name for name in run.members if name not in sample.models]
+    change = sum(test.weights[name] * (untuned([name]).frequency_power - assumed) for name in others)
+    return [*parts, replace(test, frequency_power=test.frequency_power + change)]
 
 
 def open_outside(run: Run, name: str, member: Outside) -> Source:

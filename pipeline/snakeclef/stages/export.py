@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from snakeclef.artifacts import file_digest
+from snakeclef.artifacts import file_digest, fingerprint
 from snakeclef.console import disk, say
 from snakeclef.errors import InputError
 from snakeclef.members import Outside
@@ -92,7 +92,8 @@ def _write(run: Run, folder: Path) -> None:
     paths = {str(path.relative_to(folder)): path for path in sorted(folder.rglob("*")) if path.is_file()}
     sizes = {name: path.stat().st_size for name, path in paths.items()}
     digests = {name: file_digest(path) for name, path in paths.items()}
-    write_json(folder / DESCRIPTION, description | {"files": sizes, "digests": digests})
+    description |= {"files": sizes, "digests": digests}
+    write_json(folder / DESCRIPTION, description | {"digest": fingerprint(description)})
     write_text(folder / CARD, model_card(description))
 
 

@@ -11,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from snakeclef.artifacts import check_format, file_digest
+from snakeclef.artifacts import check_format, file_digest, fingerprint
 from snakeclef.errors import InputError
 from snakeclef.members import Model
 from snakeclef.scoring.decisions import Decisions, Rule
@@ -57,6 +57,8 @@ class Exported:
             sizes = description["files"].items()
         except (OSError, ValueError, KeyError, TypeError):
             raise InputError(f"{folder} holds no exported model. Make one with: snakeclef export FOLDER") from None
+        if description["format"] != 1 and description.pop("digest", "") != fingerprint(description):
+            raise InputError(f"{folder / DESCRIPTION} is damaged or edited. Copy the whole folder again.")
         for name, size in sizes:
             if not (path := folder / name).is_file() or path.stat().st_size != size:
                 raise InputError(f"{path} is missing or cut off. Copy the whole folder again.")

@@ -43,15 +43,15 @@ def folds(run: Run) -> bool:
     place = _places_in(history, photos)
     earlier = np.append(history["fold"].to_numpy(), NEW)[place]
 
+    # Near-duplicates found among earlier photos move none of them, which would retrain every model. They go unscored.
     ties = [*DECLARED_TIES, run.group_by]
-    # With no new photo, a newly found near-duplicate moves nothing: that would retrain every model. It is not scored.
-    if (earlier == NEW).any() or (history["digest"] == "").all():
-        ties += DETECTED_TIES
+    alike = link_groups(train, [*ties, *DETECTED_TIES])
+    is_new = (earlier == NEW) | (history["digest"] == "").all()
+    joined = np.where(np.isin(alike, alike[is_new]), alike.astype(str), "")
+    groups = link_groups(train.assign(original=joined), [*ties, "original"])
     labels = run.dataset.classes.get_indexer(pd.Index(train["class_id"]))
     usable = opened if opened.any() else ~opened
-    assigned = assign_folds(
-        labels, link_groups(train, ties), usable, settings.count, settings.seed, train["in_val"].to_numpy(), earlier
-    )
+    assigned = assign_folds(labels, groups, usable, settings.count, settings.seed, train["in_val"].to_numpy(), earlier)
 
     photos["digest"] = photos["digest"].where(opened, np.append(history["digest"].to_numpy(), "")[place])
     gone = history[~np.isin(np.arange(len(history)), place)]
@@ -68,7 +68,7 @@ def folds(run: Run) -> bool:
 
 def _read_history(run: Run) -> pd.DataFrame:
     """This data's, or else that of the same photos under another folder name."""
-    for name in (run.data_name, *run.data_names.related(run.listed)):
+    for name in run.data_names.related:
         path = run.folds_path(name)
         with suppress(InputError):
             return read_small_table(path.with_suffix(".parquet"))

@@ -15,7 +15,7 @@ from snakeclef.errors import Stopped
 from snakeclef.members import Model
 from snakeclef.scoring.heads import head_choices
 from snakeclef.scoring.observations import Source
-from snakeclef.scoring.open_set import MEASURES, Gallery
+from snakeclef.scoring.open_set import MEASURES, NOTHING_SHOWN, Gallery
 from snakeclef.settings import Hardware
 from snakeclef.stages.exported import Exported
 from snakeclef.stopping import Stop
@@ -166,7 +166,7 @@ class Looking:
         viewer, machine = self.viewers[place], Machine(join_world(), Hardware(), Stop(self.deadline))
         if len(rows) < FEWER_THAN_WORKERS_REPAY:
             machine = replace(machine, settings=Hardware(workers=0))
-        items, failed = forgiving_views(self.query.folder, self.query.photos.iloc[rows], viewer.model, views)
+        items, failed, blank = forgiving_views(self.query.folder, self.query.photos.iloc[rows], viewer.model, views)
         network, began = viewer.network, time.perf_counter()
         heads, classes = self.sums[place].shape[1:]
         for chunk, outputs in infer(WithFeatures(network), items, chunks(len(rows)), machine, label):
@@ -176,6 +176,7 @@ class Looking:
             theirs, sound = rows[list(chunk)], ~failed[list(chunk)]
             if viewer.gallery and views[0] == viewer.model.view_names[0]:
                 self.measures[theirs[sound]] = viewer.gallery.measures(features[sound, 0])
+                self.measures[theirs[blank[list(chunk)]]] = NOTHING_SHOWN
             self.sums[place][theirs] += logits.sum(1, dtype=np.float32)
             self.views[place][theirs] += len(views) * sound
             self.unreadable[theirs] = ~sound

@@ -62,9 +62,9 @@ def digests(file_paths: pd.Series, audit_folder: Path) -> pd.Series:
     return file_paths.map(by_ending).fillna("")
 
 
-def with_split_copies_training(folds: np.ndarray, train: pd.DataFrame, audit_folder: Path) -> np.ndarray:
+def with_split_copies_training(folds: np.ndarray, train: pd.DataFrame, audit_folders: list[Path]) -> np.ndarray:
     """Where a user's folds split the copies that 0.1.0 found, its models trained on all of them."""
-    checks = checked_photos(audit_folder)
+    checks = next((checks for checks in map(checked_photos, audit_folders) if checks is not None), None)
     if checks is None:
         return folds
     originals = checks.drop_duplicates("digest").set_index("digest")["original"]

@@ -18,7 +18,7 @@ def prepare(run: Run) -> bool:
         shutil.rmtree(draft, ignore_errors=True)
         write_download(draft)
         draft.rename(run.data)
-    run.data_names.record(run.data_name, run.dataset)
+    run.data_names.record(run.dataset)
     report, listing = run.audit.files
     is_new = not run.is_done("prepare", run.audit)
     if is_new:

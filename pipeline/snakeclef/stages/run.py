@@ -41,11 +41,11 @@ class Run:
 
     @cached_property
     def data_names(self) -> DataNames:
-        return DataNames(self.workspace)
+        return DataNames(self.workspace, self.listed)
 
-    @cached_property
+    @property
     def data_name(self) -> str:
-        return self.data_names.name_of(self.listed)
+        return self.data_names.name
 
     @property
     def is_synthetic(self) -> bool:
@@ -143,7 +143,8 @@ class Run:
         """The usable training photos, with their folds."""
         folds = read_folds(self.folds_file, self.dataset.train)
         if self.recipe.folds.file:
-            folds = migration.with_split_copies_training(folds, self.dataset.train, self.data_notes)
+            audits = [self.workspace.audits / name for name in self.data_names.related]
+            folds = migration.with_split_copies_training(folds, self.dataset.train, audits)
         train = self.dataset.train.assign(fold=folds)
         return train[train["usable"]]
 

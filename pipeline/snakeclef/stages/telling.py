@@ -5,15 +5,15 @@ from pathlib import Path
 
 import pandas as pd
 
+from snakeclef.artifacts import file_digest
 from snakeclef.console import say
 from snakeclef.errors import InputError
 from snakeclef.stages.identify import Identifier
 from snakeclef.tables.queries import Query
 from snakeclef.tables.submission import write_answers, write_for_people
-from snakeclef.workspace import make_folder
+from snakeclef.workspace import make_folder, write_text
 
 ALARM = 0.5
-FIRST_DETAILS = ["observation_id", "class_id", "name", "probability", "sure"]
 
 
 def tell_one(identifier: Identifier, query: Query, as_json: bool) -> None:
@@ -46,8 +46,7 @@ def tell_all(identifier: Identifier, query: Query, source: Path, out: Path, unti
     details = out.with_name(f"{out.stem}-details.csv")
     if source.resolve() in (out.resolve(), details.resolve()):
         raise InputError(f"{out} would replace the table that is read. Name another file with --out.")
-    if stranger := _not_ours(out, details):
-        raise InputError(f"{stranger} is there, and is not as identify wrote it. Name another --out, or delete it.")
+    _refuse_to_replace([out, details], _digests_file(out))
     make_folder(out.parent)
 
     def write(answers: pd.DataFrame) -> None:
@@ -56,6 +55,7 @@ def tell_all(identifier: Identifier, query: Query, source: Path, out: Path, unti
         else:  # A submission's cells must stay exactly as they are.
             write_answers(out, form, answers.set_index("observation_id")["class_id"].to_frame(form.header[1]))
         write_for_people(details, answers)
+        write_text(_digests_file(out), f"{file_digest(out)} {file_digest(details)}\n")
 
     answers = identifier.answer_all(query, until, write)
     facts = {
@@ -75,25 +75,16 @@ def _venom_line(chance: float) -> str:
     return "A medically important species is not ruled out."
 
 
-def _not_ours(out: Path, details: Path) -> Path | None:
-    """The file that must not be replaced. Our own two agree with each other, unless the user has edited one."""
-    detailed, written = _read(details), _read(out)
-    if details.exists() and list(detailed.columns[: len(FIRST_DETAILS)]) != FIRST_DETAILS:
-        return details
-    if not out.exists():
-        return None
-    if not details.exists() or written.shape[1] != 2:
-        return out
-    ours, theirs = (labels.str.removeprefix("'").tolist() for labels in (detailed["class_id"], written.iloc[:, 1]))
-    # A submission may have a row for each photo, where the details have one for each observation.
-    return None if ours == theirs or (len(theirs) > len(ours) and set(ours) == set(theirs)) else out
+def _digests_file(out: Path) -> Path:
+    """It lists the digests of the files that identify last wrote under this name."""
+    return out.with_name(f".{out.name}.digests")
 
 
-def _read(path: Path) -> pd.DataFrame:
-    try:
-        return pd.read_csv(path, dtype=str, keep_default_na=False)
-    except (OSError, ValueError):
-        return pd.DataFrame()
+def _refuse_to_replace(paths: list[Path], digests_file: Path) -> None:
+    ours = digests_file.read_text().split() if digests_file.exists() else []
+    for path in paths:
+        if path.exists() and (path.is_dir() or file_digest(path) not in ours):
+            raise InputError(f"{path} is there, and is not as identify wrote it. Name another --out, or delete it.")
 
 
 def _percent(probability: float) -> str:

@@ -78,8 +78,8 @@ def describe(facts: dict[str, Any], dataset: Dataset, problems: pd.DataFrame, li
         lines.append(f"{blind:,} test observations have no usable photo, and are answered from their metadata")
     if (copies := facts["copies"])["photos"]:
         lines.append(
-            f"copies: {copies['photos']:,} photos have one, and stay in its fold; {copies['with_different_labels']:,} "
-            f"differ in label; {copies['shared_by_train_and_test']:,} are shared by train and test"
+            f"copies: {copies['photos']:,} photos have one; {copies['with_different_labels']:,} differ in label; "
+            f"{copies['shared_by_train_and_test']:,} are shared by train and test"
         )
     if (bursts := facts["bursts"])["photos"]:
         lines.append(

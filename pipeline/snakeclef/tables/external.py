@@ -64,8 +64,10 @@ def as_logits(path: Path, blocks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
 
 
 def _are_probabilities(block: np.ndarray) -> bool:
-    """None is negative, and they are at most 1, or every row has one sum, as percentages or summed folds do."""
-    if not block.min() >= 0:
+    """None is negative, and they are at most 1, percentages, sums over whole folds or votes, or only a top few."""
+    block = block[~np.isnan(block).any(1)]
+    if not len(block) or block.min() < 0:
         return False
-    sums = block.sum(1)
-    return bool(block.max() <= 1.001 or sums.min() >= 0.95 * sums.max())
+    sums, zeros = block.sum(1), np.mean(block == 0)
+    are_percentages = 95 < sums.max() < 110 and (sums.min() > 95 or zeros > 0)
+    return bool(block.max() <= 1.001 or are_percentages or zeros >= 0.5 or np.abs(sums - sums.round()).max() < 0.02)

@@ -104,7 +104,8 @@ def assign_folds(
 def _commonest_fold(groups: np.ndarray, earlier: np.ndarray) -> np.ndarray:
     """[groups]: the earlier fold of most of each group's photos, or NEW."""
     votes = pd.DataFrame({"group": groups, "fold": earlier})[earlier != NEW].value_counts().reset_index(name="photos")
-    winners = votes.sort_values(["photos", "fold"], ascending=False).drop_duplicates("group")
+    shuffled = votes.sample(frac=1, random_state=0)  # so that ties favour no fold
+    winners = shuffled.sort_values("photos", ascending=False, kind="stable").drop_duplicates("group")
     folds = np.full(groups.max() + 1, NEW)
     folds[winners["group"].to_numpy()] = winners["fold"]
     return folds

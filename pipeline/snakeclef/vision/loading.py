@@ -18,7 +18,7 @@ from snakeclef.stopping import SIGNALS
 from snakeclef.vision.machine import Machine
 from snakeclef.vision.photos import Pack, Photos
 from snakeclef.vision.task import Task
-from snakeclef.vision.views import cut_views, resized_side
+from snakeclef.vision.views import cut_views, resized_side, shows_nothing
 
 
 @dataclass(frozen=True)
@@ -71,19 +71,24 @@ def _views(files: Photos, model: Model, views: Sequence[str]) -> ViewItems:
 
 def forgiving_views(
     folder: Path, photos: pd.DataFrame, model: Model, views: Sequence[str]
-) -> tuple[ViewItems, np.ndarray]:
-    """For photos that nothing has checked. One that cannot be read is black, and marked in the array as it is met."""
+) -> tuple[ViewItems, np.ndarray, np.ndarray]:
+    """For photos that nothing has checked. One that cannot be read is black.
+
+    As the photos are met, the first array marks those, and the second those that show nothing.
+    """
     items = _views(Photos.of(folder, photos), model, views)
-    failed = np.frombuffer(mmap.mmap(-1, len(photos)), bool)  # shared with the workers
+    failed, blank = np.frombuffer(mmap.mmap(-1, 2 * len(photos)), bool).reshape(2, -1)  # shared with the workers
 
     def load(index: int) -> np.ndarray:
         try:
-            return items.load(index)
+            pixels = items.load(index)
         except Exception:  # Decoders raise many kinds of error on damaged files.
             failed[index] = True
             return np.zeros((len(views), model.size, model.size, 3), np.uint8)
+        blank[index] = shows_nothing(pixels[0])
+        return pixels
 
-    return ViewItems(load, items.pixels), failed
+    return ViewItems(load, items.pixels), failed, blank
 
 
 @contextmanager

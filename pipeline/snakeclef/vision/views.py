@@ -10,6 +10,7 @@ from PIL import Image
 
 from snakeclef.members import Model
 
+LEAST_VARIANCE, LEAST_CORRELATION = 9, 0.3  # of a view that shows something
 # How far down and across each crop lies, in the room that it has.
 PLACES = {"centre": (0.5, 0.5), "top-left": (0, 0), "top-right": (0, 1), "bottom-left": (1, 0), "bottom-right": (1, 1)}
 # A photo that is longer than this many times its short side is a strip. Enlarging all of one could take gigabytes.
@@ -72,6 +73,14 @@ def _cut_from_strip(photo: Image.Image, model: Model, place: str) -> np.ndarray:
     near = photo.crop((x, y, min(photo.width, x + 3 * margin), min(photo.height, y + 3 * margin)))
     box = left - x, top - y, min(near.width, left - x + side), min(near.height, top - y + side)
     return np.array(near.resize((model.size, model.size), Image.Resampling.BICUBIC, box))
+
+
+def shows_nothing(pixels: np.ndarray) -> bool:
+    """One flat colour, or noise, in which a pixel says next to nothing of its neighbour. uint8 [height, width, 3]."""
+    rows = pixels[:: max(1, len(pixels) // 32)].astype(np.float32)
+    rows -= rows.mean((0, 1))
+    variance, covariance = np.mean(rows * rows), np.mean(rows[:, 1:] * rows[:, :-1])
+    return bool(variance < LEAST_VARIANCE or covariance < LEAST_CORRELATION * variance)
 
 
 def _mirrored(pixels: np.ndarray) -> np.ndarray:
