@@ -30,12 +30,14 @@ class Setup:
     fields: tuple[str, ...] = ()
     scale: float = 1  # of the logits; at 1 they are about the log-likelihoods
     external: bool = False  # the pipeline does not know the loss, so its untuned frequency power is wrong
+    beta: float = 0  # above 0, rare classes get too much, as from ELAL with this β; no frequency power removes that
 
 
 SETUPS = {
     "strong": Setup(0.7, TRAINING_ROWS),
     "weak": Setup(1.4, TRAINING_ROWS),
     "weak, prior": Setup(1.4, TRAINING_ROWS, fields=("place",)),
+    "weak, biased": Setup(1.4, TRAINING_ROWS, beta=0.95),
     "untuned strong": Setup(0.7, 0, fields=("place",)),
     "untuned weak": Setup(1.4, 0),
     "overconfident": Setup(1.0, 0, scale=2),
@@ -70,6 +72,9 @@ class World:
         photos = pd.DataFrame({"file_path": ids, "observation_id": ids, "label": labels, "place": place, "fold": fold})
         seen = self.looks[labels] + self.setup.noise * self.rng.normal(size=(len(labels), WIDTH))
         logits = self.setup.scale * (seen @ self.learnt.T - (self.learnt**2).sum(1) / 2) / self.setup.noise**2
+        if self.setup.beta:
+            sizes = 1 + TRAINING_ROWS * self.shares
+            logits -= np.log1p(-(self.setup.beta**sizes))
         return photos.assign(class_id=labels), Source.in_memory("m", photos["file_path"], logits.astype(np.float32))
 
     def gain(self, labels: np.ndarray, one_place: bool = False) -> float:

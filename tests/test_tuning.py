@@ -12,8 +12,10 @@ from sklearn.metrics import f1_score
 from helpers import member_settings
 from snakeclef.members import Model, Outside
 from snakeclef.scoring import tuning
+from snakeclef.scoring.class_mix import Candidates
 from snakeclef.scoring.decisions import Decisions, Rule
 from snakeclef.scoring.ensemble import combine
+from snakeclef.scoring.macro_f1 import best_for_macro_f1
 from snakeclef.scoring.metrics import Tally, venom_scores
 from snakeclef.scoring.observations import PARTS, TEST, Observations, Source
 from snakeclef.scoring.priors import Prior, count_observations
@@ -162,6 +164,13 @@ def test_the_macro_f1_rule_does_not_lose_to_the_argmax(long_tails, kind, decisio
 def test_the_macro_f1_rule_beats_the_argmax(long_tails, kind, least):
     gains = [gain_over_argmax(test, chosen["tuned"], TESTS[kind](test.photos)) for test, chosen in long_tails]
     assert np.mean(gains) > least
+
+
+def test_a_rare_class_that_gets_too_much_in_every_row_does_not_take_over():
+    rng = np.random.default_rng(0)
+    probabilities = np.c_[0.98 * rng.dirichlet(np.ones(9), 1000), np.full(1000, 0.02)]  # 20 rows' worth, for one
+    predicted = best_for_macro_f1(Candidates.of(probabilities, np.arange(1000)), np.r_[np.full(9, 111), 1])
+    assert (predicted == 9).sum() <= 4
 
 
 def test_a_folds_predictions_depend_on_no_label_of_its_own_and_on_no_test_row():

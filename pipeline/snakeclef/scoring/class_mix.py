@@ -18,6 +18,9 @@ MULTIPLES = np.r_[0, 2.0 ** np.arange(-2, 11)].astype(np.float32)
 ABSENT, AS_EXPECTED, START_CLASSES = 0.3, 0.4, 3
 ROUNDS, PRIOR_ROUNDS = 5, 20
 LEAST_REST = 1e-6
+# A model that gives a rare class a little too much in every row looks like a test that is full of it. So a class is
+# more common than expected only up to this many rows for each row whose argmax it is, and for one more.
+SUPPORT = 4
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,8 @@ def adapt(candidates: Candidates, expected: np.ndarray) -> tuple[np.ndarray, np.
     classes, given = candidates.classes, candidates.probabilities
     rest = (1 - given.sum(1, keepdims=True)).clip(min=LEAST_REST)
     log_empty = -MULTIPLES[:, None] * expected  # [multiples, classes]: a class's rows are a Poisson process
+    supported = np.maximum(expected, SUPPORT * (np.bincount(classes[:, 0], minlength=len(expected)) + 1))
+    log_empty[MULTIPLES[:, None] * expected > supported] = -np.inf
     prior, damped = _starting_prior(), np.ones_like(given)
     for _ in range(ROUNDS):
         weighted = given * damped
