@@ -7,6 +7,7 @@ from functools import cached_property
 from itertools import count
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 from snakeclef.artifacts import file_digest
@@ -15,6 +16,7 @@ from snakeclef.stages import migration
 from snakeclef.tables.dataset import Dataset
 from snakeclef.tables.finding import holds_anything
 from snakeclef.tables.folds import read_fold_table
+from snakeclef.tables.reading import places
 from snakeclef.tables.scores import read_small_table, write_table
 from snakeclef.workspace import Workspace, file_name
 
@@ -85,9 +87,9 @@ class DataNames:
         record = self._records[name]
         theirs = _sample(record[record["digest"] != ""])
         if theirs.empty or self._sampled_digests.empty:  # With no bytes to compare, the file names must do.
-            return _many(_file_names(_sample(self.dataset.train)).isin(_file_names(record)))
+            return _many(places(_file_names(_sample(self.dataset.train)), _file_names(record)) >= 0)
         in_place = theirs["location"].map(self._digest)
-        if _many(in_place == theirs["digest"]) or _many(self._sampled_digests.isin(record["digest"])):
+        if _many(in_place == theirs["digest"]) or _many(places(self._sampled_digests, record["digest"]) >= 0):
             return True
         # SnakeCLEF's photos of another size have taken the place of those that it knew.
         return bool((in_place == "").all()) and self._has_the_same_table(record)
@@ -115,7 +117,7 @@ def _possible_names(folder: Path) -> Iterator[str]:
     yield from (f"{longer}-{number}" for number in count(2))
 
 
-def _many(matches: pd.Series) -> bool:
+def _many(matches: pd.Series | np.ndarray) -> bool:
     return bool(matches.mean() >= LEAST_SHARED)
 
 
