@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -18,30 +19,30 @@ from safetensors.torch import load_file
 
 import steps
 from measure import PIPELINE, run_snakeclef
+from snakeclef.config.loading import load_recipe, recipe_path
+from snakeclef.config.member import MemberConfig
 from snakeclef.errors import Stopped
-from snakeclef.members import Model
-from snakeclef.recipe import load_recipe, recipe_path
-from snakeclef.stages.opening import open_run
-from snakeclef.stages.sequence import run_stages
+from snakeclef.pipeline import Pipeline
+from snakeclef.runtime.context import open_context
 from snakeclef.stopping import Stop
 from snakeclef.tables.synthetic import write_download
-from snakeclef.vision.building import create_network
-from snakeclef.vision.learner import Learner
-from snakeclef.vision.merging import merge_tokens
-from snakeclef.vision.trial import try_member
+from snakeclef.vision.models.building import create_network
+from snakeclef.vision.models.timm_patches import merge_tokens
+from snakeclef.vision.training.dry_run import dry_run
+from snakeclef.vision.training.trainer import Trainer
 
 LIMIT_SECONDS = 580
 TOY = {"backbone": "test_vit", "pretrained": False, "size": 32, "batch": 16, "epochs": 2, "averaging": 0.2}
 
 
-def member(name: str) -> Model:
+def member(name: str) -> MemberConfig:
     """On a CPU a toy stands in, so that the checks themselves can be tried."""
     if not torch.cuda.is_available():
-        return Model(**TOY, drop_path=0.2, mixup=0.8)
-    return steps.untrained(load_recipe(recipe_path("paper")).models[name])
+        return MemberConfig(**TOY, drop_path=0.2, mixup=0.8)
+    return steps.untrained(load_recipe(recipe_path("paper")).trained_members[name])
 
 
-def toy_flags(folder: Path, out: str, model: Model | None = None) -> list[str]:
+def toy_flags(folder: Path, out: str, model: MemberConfig | None = None) -> list[str]:
     if not (folder / "data").exists():
         write_download(folder / "data", classes=6, most=24, test_each=2, side=40)
     settings = model.model_dump(mode="json", exclude_defaults=True) if model else TOY
@@ -49,16 +50,16 @@ def toy_flags(folder: Path, out: str, model: Model | None = None) -> list[str]:
     return [str(folder / "data"), str(folder / "toy.toml"), str(folder / out)]
 
 
-def toy_run(folder: Path, out: str, model: Model | None = None):
+def toy_run(folder: Path, out: str, model: MemberConfig | None = None):
     data, recipe, out = toy_flags(folder, out, model)
-    return open_run(Path(data), recipe, Path(out), ["hardware.processes=1", "hardware.precision=fp32"])
+    return Pipeline(open_context(Path(data), recipe, Path(out), ["hardware.processes=1", "hardware.precision=fp32"]))
 
 
 def gradient(compiled: bool = False, **settings) -> torch.Tensor:
-    machine, model = steps.this_machine(**settings), Model(**TOY)
+    machine, model = steps.this_machine(**settings), MemberConfig(**TOY)
     network = create_network(model, 4, machine.device)
     torch.nn.init.normal_(network.backbone.head.weight, std=0.1)
-    objective = Learner(network, model, torch.ones(4), machine, compiled).objective
+    objective = Trainer(network, model, torch.ones(4), machine, compiled).objective
     images, targets = torch.randn(4, 3, 32, 32).to(machine.device), torch.eye(4, device=machine.device)
     with machine.autocast():
         loss = objective(images, targets, targets.sum(0))
@@ -75,7 +76,7 @@ def close(ours: torch.Tensor, reference: torch.Tensor, tolerance: float, what: s
 
 def same_weights(folder: Path, one: str, other: str, what: str) -> str:
     """Against how far training moved them. The refitted head moves much further, and would hide the rest."""
-    start = create_network(Model(**TOY), 6, torch.device("cpu")).state_dict()
+    start = create_network(MemberConfig(**TOY), 6, torch.device("cpu")).state_dict()
     weights = [load_file(next((folder / out).rglob("weights.safetensors"))) for out in (one, other)]
 
     def moves(is_head: bool) -> list[torch.Tensor]:
@@ -96,9 +97,12 @@ def compilation(_: Path) -> str:
 
 def batch_search(folder: Path) -> str:
     run = toy_run(folder, "search", member("vit-h-392"))
-    run_stages(run, ["folds"])
-    way = try_member(run.jobs[0].task, steps.this_machine()).batchings[0]
-    return f"{run.jobs[0].model.backbone} takes {way.card_batch} photos a card" + ", recomputing" * way.checkpointing
+    run.run(["folds"])
+    way = dry_run(run.jobs[0], steps.this_machine()).batchings[0]
+    return (
+        f"{run.jobs[0].config.model.backbone} takes {way.micro_batch} photos a card"
+        + ", recomputing" * way.checkpointing
+    )
 
 
 def resume(folder: Path) -> str:
@@ -106,14 +110,14 @@ def resume(folder: Path) -> str:
         def is_due(self) -> bool:
             return any(folder.glob("stopped/runs/models/*/metrics.jsonl"))
 
-    run_stages(toy_run(folder, "whole"), ["train"])
+    toy_run(folder, "whole").run(["train"])
     stopped = toy_run(folder, "stopped")
-    stopped.stop = AfterSomeSteps()
+    stopped = Pipeline(replace(stopped.context, stop=AfterSomeSteps()))
     try:
-        run_stages(stopped, ["train"])
+        stopped.run(["train"])
         raise SystemExit("the run did not stop")
     except Stopped:
-        run_stages(toy_run(folder, "stopped"), ["train"])
+        toy_run(folder, "stopped").run(["train"])
     return same_weights(folder, "stopped", "whole", "resumed and undisturbed weights")
 
 
@@ -143,7 +147,7 @@ def step_ratio(name: str, sides: list[str]) -> str:
     """One side at a time, with a batch that the card holds."""
     machine, model, rates = steps.this_machine(), member(name), {}
     batch, rounds, compiled = steps.sizes(machine)
-    batch = max(2, min(batch, 2 ** (machine.world.card_bytes >> 32).bit_length() // 2)) if compiled else batch
+    batch = max(2, min(batch, 2 ** (machine.world.gpu_bytes >> 32).bit_length() // 2)) if compiled else batch
     makers = {
         "timm": lambda: steps.stock_subjects(model, batch, machine, compiled),
         "ours": lambda: {"": steps.ours(model, batch, machine, compiled)(0)},
@@ -157,7 +161,7 @@ def step_ratio(name: str, sides: list[str]) -> str:
         )
         steps.release()
     listed = "; ".join(f"{side} {rate:.0f} photos/s ({rate / rates['timm']:.2f}x)" for side, rate in rates.items())
-    return f"{model.backbone}, {batch} at once: {listed}. The aim on an H100 is 1.25x, and 500/s for ViT-L"
+    return f"{model.model.backbone}, {batch} at once: {listed}. The aim on an H100 is 1.25x, and 500/s for ViT-L"
 
 
 def merging(_: Path) -> str:
@@ -166,7 +170,7 @@ def merging(_: Path) -> str:
     network = create_network(model, 64, machine.device).eval()
     torch.nn.init.zeros_(network.backbone.pos_embed)
     torch.nn.init.normal_(network.backbone.head.weight, std=0.1)
-    images = torch.randn(16, 3, model.size, 1, device=machine.device).repeat(1, 1, 1, model.size)
+    images = torch.randn(16, 3, model.model.size, 1, device=machine.device).repeat(1, 1, 1, model.model.size)
 
     def timed() -> tuple[torch.Tensor, float]:
         with torch.no_grad(), machine.autocast(keep_casts=True):

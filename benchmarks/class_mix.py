@@ -10,14 +10,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
-from snakeclef.members import Model, Outside
-from snakeclef.scoring.decisions import Decisions, Rule
+from snakeclef.config.member import ExternalMember, MemberConfig
+from snakeclef.config.recipe import PriorsConfig
+from snakeclef.scoring.decisions import PostProcessing, Rule
 from snakeclef.scoring.ensemble import combine
 from snakeclef.scoring.metrics import class_scores
 from snakeclef.scoring.observations import TEST, Observations, Source
 from snakeclef.scoring.priors import Prior, count_observations
 from snakeclef.scoring.tuning import draw_sample, tune
-from snakeclef.settings import Priors
 
 WIDTH, PLACES, TRAINING_ROWS, TEST_ROWS = 16, 12, 4000, 1000
 NO_RANGES = pd.DataFrame({"code": [], "class_id": []})
@@ -60,11 +60,11 @@ class World:
         labels = np.r_[np.arange(classes), self.rng.choice(classes, TRAINING_ROWS, p=shares)]
         train, source = self._photos(labels, self.rng.integers(0, 5, len(labels)))
         counts, names = count_observations(train, setup.fields, NO_RANGES), pd.RangeIndex(classes)
-        self.priors = {fold: Prior.fit(counts, names, setup.fields, Priors(), fold) for fold in range(TEST, 5)}
-        member = Outside(scores="") if setup.external else Model(backbone="synthetic")
+        self.priors = {fold: Prior.fit(counts, names, setup.fields, PriorsConfig(), fold) for fold in range(TEST, 5)}
+        member = ExternalMember(scores="") if setup.external else MemberConfig(backbone="synthetic")
         validation = Observations(train.tail(setup.validation_rows), [source], self.priors)
         sample = draw_sample(validation) if setup.validation_rows else None
-        self.decisions = tune(sample, Decisions.safe({"m": member}, setup.fields, Priors()))
+        self.decisions = tune(sample, PostProcessing.untuned({"m": member}, setup.fields, PriorsConfig()))
 
     def _photos(self, labels: np.ndarray, fold: np.ndarray | int) -> tuple[pd.DataFrame, Source]:
         ids = np.arange(len(labels)).astype(str)
@@ -82,7 +82,7 @@ class World:
         if one_place:
             photos = photos[photos["place"] == photos["place"][0]].reset_index(drop=True)
         result = combine(Observations(photos, [source], {TEST: self.priors[TEST]}), self.decisions, Rule())
-        predictions = result.table["guess"].to_numpy(), result.probabilities.argmax(1)
+        predictions = result.table["prediction"].to_numpy(), result.probabilities.argmax(1)
         ours, argmax = (class_scores(photos["label"].to_numpy(), theirs)["macro_f1"] for theirs in predictions)
         return 100 * (ours - argmax)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pandas as pd
 
 from measure import apart, run_script
-from snakeclef.recipe import load_recipe, recipe_path
+from snakeclef.config.loading import load_recipe, recipe_path
 from snakeclef.tables.snakeclef import TEST, TRAIN
 from snakeclef.tables.synthetic import write_download
 
@@ -26,7 +26,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("recipe", nargs="?", default="paper")
     recipe = parser.parse_args().recipe
-    members = load_recipe(recipe_path(recipe)).models
+    members = load_recipe(recipe_path(recipe)).trained_members
     for name, model in members.items():
         with tempfile.TemporaryDirectory() as temporary:
             folder = Path(temporary)
@@ -35,7 +35,7 @@ def main() -> None:
                 folder / "data" / TRAIN, index=False
             )
             pd.read_csv(folder / "data" / TEST, dtype=str).head(1).to_csv(folder / "data" / TEST, index=False)
-            apart(write_checkpoint, model.backbone, folder / "mae.pth")
+            apart(write_checkpoint, model.model.backbone, folder / "mae.pth")
             settings = [f"members.{other}.max_photos=1" for other in members if other != name]
             settings += [
                 "members.*.epochs=1",

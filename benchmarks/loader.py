@@ -8,16 +8,16 @@ import numpy as np
 import pandas as pd
 import torch
 from PIL import Image
+from snakeclef.vision.task import Task
 
 import stock
 from measure import Row
 from snakeclef import imaging
-from snakeclef.recipe import load_recipe, recipe_path
+from snakeclef.config.loading import load_recipe, recipe_path
 from snakeclef.stopping import Stop
 from snakeclef.tables.finding import list_photos
-from snakeclef.vision.loading import PhotoFeed
-from snakeclef.vision.photos import Pack
-from snakeclef.vision.task import Task
+from snakeclef.vision.data.datasets import PhotoFeed
+from snakeclef.vision.data.photos import ShrunkPhotos
 
 BATCH, ROUNDS = 32, 30
 TARGETS = {"paper": 2, "fast": 4}
@@ -40,7 +40,7 @@ def rows(photos: Path | None) -> list[Row]:
         locations = list_photos(folder)[:256]
         table = pd.DataFrame([imaging.check(folder / location) for location in locations])
         table = table.assign(location=locations, usable=True, class_id="0")
-        models = {name: load_recipe(recipe_path(name)).models["vit-l-384"] for name in TARGETS}
+        models = {name: load_recipe(recipe_path(name)).trained_members["vit-l-384"] for name in TARGETS}
         transform = stock.training_transform(models["paper"], on_device=True)
         baseline = stock.Photos([folder / location for location in locations], [0] * len(table), transform)
         loaders, seconds = {"timm": lambda _, index: baseline[index]}, dict.fromkeys(["timm", *TARGETS], 0.0)
@@ -58,9 +58,9 @@ def rows(photos: Path | None) -> list[Row]:
                 table,
             )
             began = time.process_time()
-            if pack := Pack.plan(task.cache, table, model):
+            if pack := ShrunkPhotos.plan(task.cache, table, model):
                 pack.write(folder, Stop())  # once, for all the recipe's epochs
-                epochs = sum(member.epochs for member in load_recipe(recipe_path(name)).models.values())
+                epochs = sum(member.epochs for member in load_recipe(recipe_path(name)).trained_members.values())
                 seconds[name] = (time.process_time() - began) / len(table) / epochs * BATCH * ROUNDS
             items = PhotoFeed(task, pack).training((124, 116, 104))
             loaders[name] = lambda epoch, index, items=items: items[epoch, index, 1]

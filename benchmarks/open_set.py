@@ -15,7 +15,7 @@ import pandas as pd
 from PIL import Image
 
 import snakeclef
-from snakeclef.settings import Data
+from snakeclef.config.recipe import DataConfig
 from snakeclef.tables.finding import list_photos
 from snakeclef.tables.layouts import read_dataset
 
@@ -48,7 +48,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
 
-    dataset, rng = read_dataset(options.data, Data()), np.random.default_rng(options.seed)
+    dataset, rng = read_dataset(options.data, DataConfig()), np.random.default_rng(options.seed)
     test = dataset.test.assign(class_id=dataset.test["answer"])
     if options.answers:
         answers = pd.read_csv(options.answers, dtype=str, index_col=0).iloc[:, 0]

@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from snakeclef.pipeline import Pipeline
+from snakeclef.runtime.context import open_context
 from snakeclef.scoring.metrics import class_scores
-from snakeclef.stages.opening import open_run
-from snakeclef.stages.sequence import run_stages
 
 RECIPES = Path(__file__).with_name("recipes")
 RESAMPLES = 2000
@@ -20,14 +20,16 @@ RESAMPLES = 2000
 def guesses(recipe: Path, fold: int, options: argparse.Namespace) -> pd.DataFrame:
     """A row for each held-out or answered test photo: its split, its class_id, and each member's guess."""
     overrides = [f"members.*.folds=[{fold}]", f"members.*.seed={fold}", *options.set]
-    run = open_run(options.data, str(recipe), options.out, overrides)
-    run_stages(run, ["train", "predict"])
+    run = Pipeline(open_context(options.data, str(recipe), options.out, overrides))
+    run.run(["train", "predict"])
     table = run.jobs[0].to_predict.set_index("file_path").assign(fold=fold)
     if options.answers:
         answers = pd.read_csv(options.answers, dtype=str, index_col=0)["class_id"]
         table["class_id"] = table["observation_id"].map(answers).fillna(table["class_id"])
     for job in run.jobs:
-        table[job.member] = pd.read_parquet(job.scores.files[1]).set_index("file_path")[job.model.answering_head]
+        table[job.member] = pd.read_parquet(job.scores.files[1]).set_index("file_path")[
+            job.config.model.predicting_head
+        ]
     return table[table["class_id"] != ""]
 
 

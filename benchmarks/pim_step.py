@@ -6,15 +6,15 @@ import time
 
 import torch
 
-from snakeclef.members import Model, Pim
-from snakeclef.recipe import load_recipe, recipe_path
-from snakeclef.settings import Hardware
+from snakeclef.config.loading import load_recipe, recipe_path
+from snakeclef.config.member import MemberConfig, PimConfig
+from snakeclef.config.recipe import HardwareConfig
 from snakeclef.stopping import Stop
-from snakeclef.vision.batching import Batching, Position, steps
-from snakeclef.vision.building import create_network
-from snakeclef.vision.learner import Learner
+from snakeclef.vision.data.batching import Batching, Position, steps
+from snakeclef.vision.distributed import join_world
 from snakeclef.vision.machine import Machine
-from snakeclef.vision.world import join_world
+from snakeclef.vision.models.building import create_network
+from snakeclef.vision.training.trainer import Trainer
 
 CLASSES = 200
 # The paper's other backbones at its size, with our default module. ConvNeXt is not in the paper.
@@ -26,41 +26,42 @@ OTHERS = {
 }
 
 
-def step_seconds(with_pim: Model, batch: int, rounds: int, machine: Machine) -> list[float]:
+def step_seconds(with_pim: MemberConfig, batch: int, rounds: int, machine: Machine) -> list[float]:
     """The medians for the bare backbone and for PIM."""
-    models = with_pim.model_copy(update={"head": "linear", "pim": Pim()}), with_pim
+    models = with_pim.model_copy(update={"head": "linear", "pim": PimConfig()}), with_pim
     learners = [
-        Learner(create_network(model, CLASSES, machine.device, load=False), model, torch.zeros(CLASSES), machine)
+        Trainer(create_network(model, CLASSES, machine.device, load=False), model, torch.zeros(CLASSES), machine)
         for model in models
     ]
     pixels = torch.randint(0, 255, (batch, with_pim.size, with_pim.size, 3), dtype=torch.uint8)
     inputs = pixels, torch.arange(batch) % CLASSES, torch.full((batch,), 1 / batch)
     times: list[list[float]] = [[], []]
     for step in steps(batch, rounds + 1, 0, Batching(1, batch, 1), 0, Position()):
-        for learner, theirs in zip(learners, times, strict=True):
+        for trainer, theirs in zip(learners, times, strict=True):
             began = time.perf_counter()
-            learner.step(step, lambda: inputs, 1e-5)
+            trainer.step(step, lambda: inputs, 1e-5)
             machine.synchronise()
             theirs.append(time.perf_counter() - began)
     return [statistics.median(theirs[1:]) for theirs in times]
 
 
 def main() -> None:
-    swin = load_recipe(recipe_path("pim-cub")).models["swin-l"]
+    swin = load_recipe(recipe_path("pim-cub")).trained_members["swin-l"]
     models = {"swin": swin} | {
-        family: Model(backbone=backbone, size=448, head="pim", optimiser="sgd") for family, backbone in OTHERS.items()
+        family: MemberConfig(backbone=backbone, size=448, head="pim", optimiser="sgd")
+        for family, backbone in OTHERS.items()
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("families", nargs="*", default=list(models), help=", ".join(models))
     parser.add_argument("--batch", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    machine = Machine(join_world(), Hardware(), Stop())
+    machine = Machine(join_world(), HardwareConfig(), Stop())
     print(f"{machine.describe()}, batch {options.batch}, {CLASSES} classes")
     for model in map(models.__getitem__, options.families):
         bare, pim = step_seconds(model, options.batch, options.rounds, machine)
         print(
-            f"{model.backbone} at {model.size} px: {bare:.2f} s bare, {pim:.2f} s with PIM: {pim / bare:.2f}x",
+            f"{model.model.backbone} at {model.model.size} px: {bare:.2f} s bare, {pim:.2f} s with PIM: {pim / bare:.2f}x",
             flush=True,
         )
 

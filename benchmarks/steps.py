@@ -12,15 +12,15 @@ import torch
 
 import stock
 from measure import Row
-from snakeclef.members import Model
-from snakeclef.recipe import load_recipe, recipe_path
-from snakeclef.settings import Hardware
+from snakeclef.config.loading import load_recipe, recipe_path
+from snakeclef.config.member import MemberConfig
+from snakeclef.config.recipe import HardwareConfig
 from snakeclef.stopping import Stop
-from snakeclef.vision.batching import Batching, Position, steps
-from snakeclef.vision.building import create_network
-from snakeclef.vision.learner import Learner
+from snakeclef.vision.data.batching import Batching, Position, steps
+from snakeclef.vision.distributed import join_world
 from snakeclef.vision.machine import Machine
-from snakeclef.vision.world import join_world
+from snakeclef.vision.models.building import create_network
+from snakeclef.vision.training.trainer import Trainer
 
 CLASSES, PHOTOS = 1572, 270_251
 
@@ -31,8 +31,8 @@ class Cost(NamedTuple):
     photo: float  # forward and backward
     update: float  # of the optimiser, once for a total batch
 
-    def of_a_photo(self, model: Model) -> float:
-        return self.photo + self.update / model.batch
+    def of_a_photo(self, model: MemberConfig) -> float:
+        return self.photo + self.update / model.training.batch
 
 
 class Subject(NamedTuple):
@@ -41,17 +41,17 @@ class Subject(NamedTuple):
 
 
 def this_machine(**settings) -> Machine:
-    return Machine(join_world(), Hardware(**settings), Stop())
+    return Machine(join_world(), HardwareConfig(**settings), Stop())
 
 
-def untrained(model: Model) -> Model:
-    return model.model_copy(update={"pretrained": False})
+def untrained(model: MemberConfig) -> MemberConfig:
+    return model.replace(pretrained=False)
 
 
-def ours(model: Model, batch: int, machine: Machine, compiled: bool = False) -> Callable[[int], Subject]:
+def ours(model: MemberConfig, batch: int, machine: Machine, compiled: bool = False) -> Callable[[int], Subject]:
     """For each epoch, a step as that epoch takes it."""
     network = create_network(model, CLASSES, machine.device, load=False)
-    learner, seeds = Learner(network, model, torch.ones(CLASSES), machine, compiled), itertools.count()
+    trainer, seeds = Trainer(network, model, torch.ones(CLASSES), machine, compiled), itertools.count()
 
     def subject(epoch: int) -> Subject:
         size = model.size_in(epoch)
@@ -60,17 +60,20 @@ def ours(model: Model, batch: int, machine: Machine, compiled: bool = False) -> 
         first = next(steps(batch, epoch + 1, 0, Batching(1, batch, 1), 0, Position(epoch)))
 
         def step() -> None:  # The position seeds stochastic depth, so it must move.
-            learner.step(first._replace(start=Position(epoch, next(seeds))), lambda: inputs, 1e-6)
+            trainer.step(first._replace(start=Position(epoch, next(seeds))), lambda: inputs, 1e-6)
 
-        return Subject(step, learner.optimiser)
+        return Subject(step, trainer.optimiser)
 
     return subject
 
 
-def stock_subjects(model: Model, batch: int, machine: Machine, compiled: bool = False) -> dict[str, Subject]:
+def stock_subjects(model: MemberConfig, batch: int, machine: Machine, compiled: bool = False) -> dict[str, Subject]:
     """On a CPU, with each of timm's two kinds of attention."""
     trainer = stock.Trainer(untrained(model), [1] * CLASSES, 10**9, machine.device, machine.dtype, compiled)
-    images, labels = torch.randn(batch, 3, model.size, model.size, device=machine.device), torch.arange(batch)
+    images, labels = (
+        torch.randn(batch, 3, model.model.size, model.model.size, device=machine.device),
+        torch.arange(batch),
+    )
 
     def subject(fused: bool) -> Subject:
         return Subject(lambda: trainer.attending(fused).step(images.clone(), labels), trainer.optimiser)
@@ -117,7 +120,7 @@ def sizes(machine: Machine) -> tuple[int, int, bool]:
 
 
 def step_rows(name: str = "vit-l-384") -> list[Row]:
-    machine, model = this_machine(), load_recipe(recipe_path("paper")).models[name]
+    machine, model = this_machine(), load_recipe(recipe_path("paper")).trained_members[name]
     batch, rounds, compiled = sizes(machine)
     subjects = stock_subjects(model, batch, machine, compiled) | {"ours": ours(model, batch, machine, compiled)(0)}
     seconds = {side: cost.of_a_photo(model) for side, cost in costs(subjects, batch, rounds, machine).items()}
@@ -131,12 +134,15 @@ def schedule_rows() -> list[Row]:
     """Each member's and each phase's measured step, times the photos that it sees."""
     machine, hours = this_machine(), {"paper": {}, "fast": {}}
     batch, rounds, compiled = (2, 2, False) if machine.device.type == "cpu" else sizes(machine)
-    for name, model in load_recipe(recipe_path("paper")).models.items():
+    for name, model in load_recipe(recipe_path("paper")).trained_members.items():
         measured = costs(stock_subjects(model, batch, machine, compiled), batch, rounds, machine).values()
-        hours["paper"][name] = min(cost.of_a_photo(model) for cost in measured) * model.epochs * PHOTOS / 3600
+        hours["paper"][name] = min(cost.of_a_photo(model) for cost in measured) * model.training.epochs * PHOTOS / 3600
         release()
-    for name, model in load_recipe(recipe_path("fast")).models.items():
-        phases, subject = [model.size_in(epoch) for epoch in range(model.epochs)], ours(model, batch, machine, compiled)
+    for name, model in load_recipe(recipe_path("fast")).trained_members.items():
+        phases, subject = (
+            [model.size_in(epoch) for epoch in range(model.training.epochs)],
+            ours(model, batch, machine, compiled),
+        )
         for phase, epochs in Counter(phases).items():
             (cost,) = costs({name: subject(phases.index(phase))}, batch, rounds, machine).values()
             # The passes that fit the head first and last are forward only, and count as half an epoch each.

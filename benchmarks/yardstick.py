@@ -21,13 +21,12 @@ from sklearn.metrics import f1_score
 import steps
 import stock
 from measure import RECIPES, Row, run_script
-from snakeclef.stages.opening import open_run
-from snakeclef.stages.run import Run
-from snakeclef.stages.sequence import run_stages
-from snakeclef.vision.building import restore
-from snakeclef.vision.inference import chunks, infer
-from snakeclef.vision.loading import PhotoFeed
-from snakeclef.vision.weights import load_weights
+from snakeclef.pipeline import Pipeline, Run
+from snakeclef.runtime.context import open_context
+from snakeclef.vision.data.datasets import PhotoFeed
+from snakeclef.vision.inference.forward import chunks, infer
+from snakeclef.vision.models.building import restore
+from snakeclef.vision.models.weights import load_weights
 
 STORED = Path(__file__).with_name("yardstick.json")
 SEEDS = (0, 1, 2)
@@ -36,8 +35,8 @@ TIMED_STEPS = 12
 
 
 def opened(recipe: str, data: Path, out: str, seed: int = 0) -> Run:
-    run = open_run(data, str(RECIPES / f"{recipe}.toml"), Path(out), [f"members.*.seed={seed}"])
-    run_stages(run, ["folds"], quiet=True)
+    run = Pipeline(open_context(data, str(RECIPES / f"{recipe}.toml"), Path(out), [f"members.*.seed={seed}"]))
+    run.run(["folds"], quiet=True)
     return run
 
 
@@ -59,10 +58,13 @@ def stock_run(run: Run, seed: int, compiled: bool = False, workers: int = 0):
     job, machine = run.jobs[0], steps.this_machine()
     for seeding in (random.seed, np.random.seed, torch.manual_seed):
         seeding(seed)
-    labels, count = job.task.labels(job.train).numpy(), len(job.train) // job.model.batch * job.model.epochs
-    trainer = stock.Trainer(job.model, np.bincount(labels), count, machine.device, machine.dtype, compiled)
+    labels, count = (
+        job.labels(job.train).numpy(),
+        len(job.train) // job.config.training.batch * job.config.training.epochs,
+    )
+    trainer = stock.Trainer(job.config, np.bincount(labels), count, machine.device, machine.dtype, compiled)
     paths = (f"{run.data}/" + job.train["location"]).tolist()
-    return trainer, stock.training_batches(job.model, paths, labels, workers), count
+    return trainer, stock.training_batches(job.config, paths, labels, workers), count
 
 
 def stock_seconds(run: Run) -> dict[str, float]:
@@ -89,11 +91,11 @@ def predictions(run: Run, test: pd.DataFrame) -> tuple[dict[str, float], dict[st
     """One trained model, asked with ten crops by stock timm and with its own views by us: scores and seconds."""
     job, machine, classes = run.jobs[0], steps.this_machine(), run.dataset.classes
     weights = load_weights(job.weights.files[0], classes.tolist())
-    trainer = stock.Trainer(steps.untrained(job.model), [1] * len(classes), 2, machine.device, machine.dtype)
+    trainer = stock.Trainer(steps.untrained(job.config), [1] * len(classes), 2, machine.device, machine.dtype)
     trainer.network.load_state_dict({key.removeprefix("backbone."): value for key, value in weights.items()})
     network, items = (
-        restore(job.model, weights, len(classes), machine.device),
-        PhotoFeed(job.task).views(test, job.model.view_names),
+        restore(job.config, weights, len(classes), machine.device),
+        PhotoFeed(job).views(test, job.config.tta.view_names),
     )
 
     def timed(work, *arguments):
@@ -102,7 +104,7 @@ def predictions(run: Run, test: pd.DataFrame) -> tuple[dict[str, float], dict[st
 
     def ten_crops(asked, fused, rows):
         paths = test["path"].iloc[rows].tolist()
-        return asked.attending(fused).ten_crop_logits(job.model, paths, workers=machine.workers)
+        return asked.attending(fused).ten_crop_logits(job.config, paths, workers=machine.workers)
 
     def our_views(rows):
         return np.concatenate([part for _, part in infer(network, items, [rows], machine, "")])
@@ -160,7 +162,7 @@ def train_yardstick(data: Path, answers: Path, seed: int) -> float:
         for batch in batches:
             trainer.attending(fused=trainer.device.type != "cpu").step(*batch)
         test = answered(run, answers)
-        return macro_f1(test, trainer.ten_crop_logits(run.jobs[0].model, test["path"].tolist(), [CENTRE]))
+        return macro_f1(test, trainer.ten_crop_logits(run.jobs[0].config, test["path"].tolist(), [CENTRE]))
 
 
 if __name__ == "__main__":

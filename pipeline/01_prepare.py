@@ -1,8 +1,7 @@
-"""Stage 1: find the data, check every photo and print an audit."""
+"""Stage 1: find the data, check every photo once, and audit it."""
 
-import sys
-
-from snakeclef.cli import main
+from snakeclef.cli import run_script
+from snakeclef.stages.prepare import prepare
 
 if __name__ == "__main__":
-    sys.exit(main(["prepare", *sys.argv[1:]]))
+    run_script(prepare)

@@ -1,8 +1,7 @@
-"""Stage 2: split the training photos."""
+"""Stage 2: the split that every member shares."""
 
-import sys
-
-from snakeclef.cli import main
+from snakeclef.cli import run_script
+from snakeclef.stages.folds import folds
 
 if __name__ == "__main__":
-    sys.exit(main(["folds", *sys.argv[1:]]))
+    run_script(folds)

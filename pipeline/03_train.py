@@ -1,8 +1,7 @@
 """Stage 3: train every member, on every visible GPU."""
 
-import sys
-
-from snakeclef.cli import main
+from snakeclef.cli import run_script
+from snakeclef.stages.train import train
 
 if __name__ == "__main__":
-    sys.exit(main(["train", *sys.argv[1:]]))
+    run_script(train)

@@ -1,8 +1,7 @@
-"""Stage 4: store each model's logits for test and held-out photos."""
+"""Stage 4: store the logits of each TTA view."""
 
-import sys
-
-from snakeclef.cli import main
+from snakeclef.cli import run_script
+from snakeclef.stages.predict import predict
 
 if __name__ == "__main__":
-    sys.exit(main(["predict", *sys.argv[1:]]))
+    run_script(predict)

@@ -1,8 +1,7 @@
 """Stage 5: count where each species was seen."""
 
-import sys
-
-from snakeclef.cli import main
+from snakeclef.cli import run_script
+from snakeclef.stages.priors import priors
 
 if __name__ == "__main__":
-    sys.exit(main(["priors", *sys.argv[1:]]))
+    run_script(priors)

@@ -1,8 +1,7 @@
 """Stage 6: combine members and priors into probabilities."""
 
-import sys
-
-from snakeclef.cli import main
+from snakeclef.cli import run_script
+from snakeclef.stages.ensemble import ensemble
 
 if __name__ == "__main__":
-    sys.exit(main(["ensemble", *sys.argv[1:]]))
+    run_script(ensemble)

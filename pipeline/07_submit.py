@@ -1,8 +1,7 @@
 """Stage 7: write the submission and its report."""
 
-import sys
-
-from snakeclef.cli import main
+from snakeclef.cli import run_script
+from snakeclef.stages.submit import submit
 
 if __name__ == "__main__":
-    sys.exit(main(["submit", *sys.argv[1:]]))
+    run_script(submit)

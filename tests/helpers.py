@@ -12,15 +12,15 @@ import torch
 from safetensors.torch import load_file
 
 from snakeclef.cli import main
-from snakeclef.members import Model
-from snakeclef.settings import Hardware
+from snakeclef.config.member import MemberConfig
+from snakeclef.config.recipe import HardwareConfig
 from snakeclef.stopping import Stop
 from snakeclef.tables.snakeclef import HERPMAPPER, INATURALIST, TEST, TEST_2023, TRAIN, VALIDATION
 from snakeclef.tables.synthetic import TEST_ROOT, TRAIN_ROOT, draw_snake
 from snakeclef.tables.venom import VENOM
-from snakeclef.vision.building import create_network
+from snakeclef.vision.distributed import World, native_precision
 from snakeclef.vision.machine import Machine
-from snakeclef.vision.world import World, native_precision
+from snakeclef.vision.models.building import create_network
 
 ROOT = Path(__file__).parents[1]
 CPU = torch.device("cpu")
@@ -45,14 +45,16 @@ PAPER_AUGMENTATION = {
 }
 
 
-def tiny_model(**settings):
-    return Model(**{"backbone": "test_vit", "pretrained": False, "size": 32, "batch": 16, "epochs": 2} | settings)
+def tiny_config(**settings):
+    return MemberConfig(
+        **{"backbone": "test_vit", "pretrained": False, "size": 32, "batch": 16, "epochs": 2} | settings
+    )
 
 
 def machine(device=CPU, **settings):
     return Machine(
         World(device, precision=native_precision(device)),
-        Hardware(**{"precision": "fp32", "workers": 0} | settings),
+        HardwareConfig(**{"precision": "fp32", "workers": 0} | settings),
         Stop(),
     )
 
@@ -62,12 +64,12 @@ def member_settings(**settings):
 
 
 def assert_near(one, other, **settings):
-    """Against how far training moved them. The refitted head moves much further, and would hide the rest."""
-    start = create_network(tiny_model(**settings), 6, CPU).state_dict()
-    for is_head, tolerance in ((False, 1e-3), (True, 1e-2)):
+    """Against how far training moved them."""
+    start = create_network(tiny_config(**settings), 6, CPU).state_dict()
+    for is_head in (False, True):
         names = [name for name in start if name.startswith("backbone.head.") == is_head]
         apart, moved = (torch.cat([(one[key] - end[key]).flatten() for key in names]).norm() for end in (other, start))
-        assert apart < tolerance * moved
+        assert apart < 1e-3 * moved
 
 
 def photos(folder, names, label=0):
@@ -128,9 +130,17 @@ class Project:
     def files(self, pattern, out="out"):
         return sorted((self.folder / out).rglob(pattern))
 
+    def model(self, out="out", step=-1):
+        """The weights file of the latest run's only model: the finished one, or with step=0 the fine-tuned one."""
+        folders = json.loads((self.folder / out / "runs/recipes/tiny/recipe.json").read_text())["models"]
+        assert len(folders) <= 2
+        return self.folder / out / "runs/models" / folders[step] / "weights.safetensors"
+
     def weights(self, out="out"):
-        (path,) = self.files("weights.safetensors", out)
-        return load_file(path)
+        return load_file(self.model(out))
+
+    def fine_tuned(self, out="out"):
+        return load_file(self.model(out, 0))
 
     def submission(self, out="out"):
         return read_text_table(self.folder / out / "submissions/tiny.csv")

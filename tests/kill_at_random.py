@@ -17,11 +17,13 @@ import scipy.sparse.csgraph  # noqa: F401
 import sklearn.metrics  # noqa: F401
 import torch._dynamo  # noqa: F401
 
-import snakeclef.stages.predicting
-import snakeclef.stages.sequence
-import snakeclef.stages.training
+import snakeclef.pipeline
+import snakeclef.vision.inference.logits
+import snakeclef.vision.training.cost
+import snakeclef.vision.training.fine_tune
+import snakeclef.vision.training.linear_probe
 from snakeclef.cli import main
-from snakeclef.commands import STAGES
+from snakeclef.commands.parser import STAGES
 
 COMPARED = "weights.safetensors", "logits.parquet", "test.parquet", "*seed0.csv", "submissions/*.csv"
 
@@ -30,11 +32,13 @@ def attempt(flags, stage=None, seconds=None):
     """Run to the end, or be killed `seconds` after `stage` begins. Return each stage's seconds, or None if killed."""
     reader, writer = os.pipe()
     if not (child := os.fork()):
-        stages = snakeclef.stages.sequence.STAGES
-        for name, function in stages.items():
-            stages[name] = lambda run, name=name, function=function: (
-                os.write(writer, f"{name}\n".encode()) and function(run)
-            )
+        run = snakeclef.pipeline.Pipeline.run_stage
+
+        def announced(pipeline, name):
+            os.write(writer, f"{name}\n".encode())
+            return run(pipeline, name)
+
+        snakeclef.pipeline.Pipeline.run_stage = announced
         sys.stdout = open(os.devnull, "w")  # noqa: SIM115
         os._exit(main(["run", *flags]))
     os.close(writer)

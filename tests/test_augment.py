@@ -1,4 +1,3 @@
-import io
 import itertools
 import subprocess
 import sys
@@ -10,13 +9,12 @@ from PIL import ExifTags, Image
 from timm.data import Mixup, create_transform, rand_augment_transform
 from torchvision import transforms
 
-from helpers import PAPER_AUGMENTATION, ROOT, machine, tiny_model
-from snakeclef import imaging
-from snakeclef.vision.augment import PhotoAugmentation, erase_and_mix, seed_globals
-from snakeclef.vision.loading import TrainingItems, loading
-from snakeclef.vision.losses import soft_targets
-from snakeclef.vision.randaugment import create_randaugment
-from snakeclef.vision.views import cut_views
+from helpers import PAPER_AUGMENTATION, ROOT, machine, tiny_config
+from snakeclef.vision.data.augment import PhotoAugmentation, erase_and_mix, seed_globals
+from snakeclef.vision.data.datasets import TrainingDataset, loading
+from snakeclef.vision.data.randaugment import create_randaugment
+from snakeclef.vision.data.views import cut_views
+from snakeclef.vision.training.losses import soft_targets
 
 PHOTO = Image.fromarray(np.random.default_rng(0).integers(0, 255, (50, 70, 3), np.uint8))
 TURNED = Image.Exif()
@@ -27,8 +25,8 @@ def test_draws_follow_seed_epoch_and_photo_whatever_the_workers():
     tickets = [[(epoch, photo, 1)] for epoch in range(3) for photo in range(4)]
 
     def draw(workers, seed=0):
-        augment = PhotoAugmentation(tiny_model(seed=seed, **PAPER_AUGMENTATION), (124, 116, 104))
-        items = TrainingItems(lambda epoch, index: augment(PHOTO, epoch, index), np.zeros(4))
+        augment = PhotoAugmentation(tiny_config(seed=seed, **PAPER_AUGMENTATION), (124, 116, 104))
+        items = TrainingDataset(lambda epoch, index: augment(PHOTO, epoch, index), np.zeros(4))
         with loading(items, tickets, machine(workers=workers)) as next_batch:
             return [next_batch()[0].numpy().tobytes() for _ in tickets]
 
@@ -41,7 +39,7 @@ def test_importing_albumentations_opens_no_connection():
 import os, sys
 os.environ.pop("NO_ALBUMENTATIONS_UPDATE", None)
 sys.addaudithook(lambda event, _: event in ("socket.getaddrinfo", "socket.connect", "urllib.Request") and os._exit(9))
-import snakeclef.vision.augment
+import snakeclef.vision.data.augment
 """
     assert subprocess.run([sys.executable, "-c", program], cwd=ROOT / "pipeline").returncode == 0
 
@@ -51,7 +49,7 @@ def test_mixing_is_timms(seed):
     images, labels = torch.randn(6, 3, 16, 16), torch.tensor([0, 1, 2, 3, 1, 1])
     np.random.seed(seed)
     np.random.rand()  # timm first draws whether to mix at all
-    ours = erase_and_mix(images.clone(), soft_targets(labels, 4, 0.1), tiny_model(mixup=0.8, cutmix=1))
+    ours = erase_and_mix(images.clone(), soft_targets(labels, 4, 0.1), tiny_config(mixup=0.8, cutmix=1).augmentation)
     np.random.seed(seed)
     torch.testing.assert_close(ours, Mixup(0.8, 1.0, label_smoothing=0.1, num_classes=4)(images.clone(), labels))
 
@@ -61,31 +59,31 @@ def test_mixing_is_timms(seed):
 def test_any_batch_mixes_and_targets_follow_pixels(batch, kind):
     labels = torch.arange(batch)
     images = labels.float().view(-1, 1, 1, 1).repeat(1, 3, 16, 16)
-    images, targets = erase_and_mix(images, soft_targets(labels, batch, 0), tiny_model(**{kind: 1}))
+    images, targets = erase_and_mix(images, soft_targets(labels, batch, 0), tiny_config(**{kind: 1}).augmentation)
     torch.testing.assert_close(images.mean((1, 2, 3)), targets @ labels.float())
 
 
 @pytest.mark.parametrize("photo", [PHOTO.resize((72, 48)), PHOTO.resize((48, 96))])
 def test_ten_crop_is_torchvisions(photo):
-    model = tiny_model(size=28, views="ten-crop")
+    model = tiny_config(size=28, views="ten-crop")
     resized = transforms.Resize(32, transforms.InterpolationMode.BICUBIC)(photo)
     theirs = np.stack(transforms.TenCrop(28)(resized)).astype(int)
-    errors = np.abs(cut_views(photo, model, model.view_names)[:, None] - theirs).max((2, 3, 4))
+    errors = np.abs(cut_views(photo, model, model.tta.view_names)[:, None] - theirs).max((2, 3, 4))
     assert sorted(errors.argmin(1)) == list(range(10))
     assert errors.min(1).max() <= 2
 
 
 @pytest.mark.parametrize("interpolation", ["bicubic", "bilinear"])
 def test_a_photo_is_augmented_as_timm_does_it_on_pillow(interpolation):
-    model = tiny_model(size=64, flip=0, interpolation=interpolation, **PAPER_AUGMENTATION)
+    model = tiny_config(size=64, flip=0, interpolation=interpolation, **PAPER_AUGMENTATION)
     photo = PHOTO.resize((7, 5)).resize((140, 100), Image.Resampling.BICUBIC)
     stock = create_transform(
-        64, is_training=True, hflip=0, auto_augment=model.randaugment, interpolation=interpolation,
+        64, is_training=True, hflip=0, auto_augment=model.augmentation.randaugment, interpolation=interpolation,
         mean=(0.5, 0.5, 0.5), use_prefetcher=True,
     )  # fmt: skip
     ours, errors = PhotoAugmentation(model, (128, 128, 128)), []
     for index in range(150):
-        seed_globals(model.seed, 0, index)
+        seed_globals(model.start.seed, 0, index)
         errors.append(np.abs(stock(photo).permute(1, 2, 0).int().numpy() - ours(photo, 0, index)).mean())
     assert np.mean(errors) < 0.5
     assert max(errors) < 5
@@ -95,7 +93,7 @@ def test_a_photo_is_augmented_as_timm_does_it_on_pillow(interpolation):
 def test_each_randaugment_operation_is_timms(policy):
     photo = PHOTO.resize((9, 9)).resize((64, 64), Image.Resampling.BICUBIC)
     stock = rand_augment_transform(policy, {"img_mean": (9, 99, 199), "interpolation": Image.Resampling.BILINEAR})
-    ours = create_randaugment(tiny_model(randaugment=policy, interpolation="bilinear"), (9, 99, 199))
+    ours = create_randaugment(tiny_config(randaugment=policy, interpolation="bilinear"), (9, 99, 199))
     for (theirs, mine), seed in itertools.product(zip(stock.ops, ours.ops, strict=True), range(8)):
         seed_globals(seed)
         expected = np.asarray(theirs(photo), int)
@@ -106,17 +104,7 @@ def test_each_randaugment_operation_is_timms(policy):
         assert (np.quantile(errors, 0.93) if is_warp else errors.max()) <= 1, theirs.name
 
 
-@pytest.mark.parametrize("saved", [{}, {"progressive": True}, {"subsampling": 0}, {"exif": TURNED}])
-def test_a_crop_that_stops_decoding_early_has_the_same_pixels(saved):
-    PHOTO.resize((150, 101), Image.Resampling.NEAREST).save(jpeg := io.BytesIO(), "JPEG", **saved)
-    whole, rng = imaging.decode(jpeg.getvalue()), np.random.default_rng(0)
-    for bottom in range(1, whole.height + 1):
-        box = rng.integers(50), rng.integers(bottom), rng.integers(50, 101), bottom
-        crop = imaging.crop(imaging.decode(jpeg.getvalue(), lazily=True), *box)
-        np.testing.assert_array_equal(crop, whole.crop(box))
-
-
 def test_the_whole_view_is_the_photo_squeezed_into_a_square():
-    centre, whole = cut_views(PHOTO, model := tiny_model(size=28), ("centre", "whole-flip"))
+    centre, whole = cut_views(PHOTO, model := tiny_config(size=28), ("centre", "whole-flip"))
     np.testing.assert_array_equal(centre, cut_views(PHOTO, model, ("centre",))[0])
     np.testing.assert_allclose(whole[:, ::-1], PHOTO.resize((28, 28), Image.Resampling.BICUBIC), atol=2)

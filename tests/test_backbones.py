@@ -5,11 +5,11 @@ from safetensors.torch import save_file
 from timm.layers import resample_abs_pos_embed
 from timm.optim import param_groups_layer_decay
 
-from helpers import CPU, tiny_model
+from helpers import CPU, tiny_config
 from snakeclef.errors import InputError
-from snakeclef.vision.building import create_network
-from snakeclef.vision.network import Network, Top, Trunk
-from snakeclef.vision.optimiser import create_optimiser, layer_decay, learning_rate, set_learning_rate
+from snakeclef.vision.models.building import create_network
+from snakeclef.vision.models.network import Network, Top, Trunk
+from snakeclef.vision.training.optimiser import create_optimiser, layer_decay, learning_rate, set_learning_rate
 
 
 @pytest.fixture
@@ -23,7 +23,7 @@ def mae_keys():
 
 def load(tmp_path, state, **settings):
     torch.save({"model": state}, tmp_path / "mae.pth")
-    return create_network(tiny_model(weights=tmp_path / "mae.pth", pool="mean", size=48, **settings), 7, CPU).backbone
+    return create_network(tiny_config(weights=tmp_path / "mae.pth", pool="mean", size=48, **settings), 7, CPU).backbone
 
 
 def test_a_local_file_is_resized_and_gets_a_fresh_norm_and_head(tmp_path, mae_keys):
@@ -37,10 +37,10 @@ def test_a_local_file_is_resized_and_gets_a_fresh_norm_and_head(tmp_path, mae_ke
 
 def test_a_local_file_behaves_like_the_hubs(tmp_path, mae_keys, monkeypatch):
     save_file(mae_keys, tmp_path / "model.safetensors")
-    local = create_network(tiny_model(weights=tmp_path / "model.safetensors", size=48), 7, CPU)
+    local = create_network(tiny_config(weights=tmp_path / "model.safetensors", size=48), 7, CPU)
     monkeypatch.setattr("timm.models._builder.load_state_dict_from_hf", lambda *_, **__: dict(mae_keys))
     torch.testing.assert_close(
-        create_network(tiny_model(pretrained=True, size=48), 7, CPU).state_dict(), local.state_dict()
+        create_network(tiny_config(pretrained=True, size=48), 7, CPU).state_dict(), local.state_dict()
     )
 
 
@@ -62,9 +62,9 @@ def test_a_checkpoint_runs_no_code(tmp_path):
 
 
 def test_each_layers_actual_rate_and_decay_are_maes():
-    model = tiny_model(pool="mean", layer_decay=0.75, drop_path=0.2)
+    model = tiny_config(pool="mean", layer_decay=0.75, drop_path=0.2)
     network = create_network(model, 7, CPU)
-    optimiser = create_optimiser(network, model)
+    optimiser = create_optimiser(network, model.training)
     set_learning_rate(optimiser, 0.01)
     groups = {parameter: group for group in optimiser.param_groups for parameter in group["params"]}
     for name, parameter in network.backbone.named_parameters():
@@ -85,24 +85,24 @@ def test_each_layers_actual_rate_and_decay_are_maes():
 
 
 def test_the_schedule():
-    model = tiny_model(base_lr=1e-3, warmup=0.1)
-    rates = [learning_rate(model, 64, progress) for progress in (0, 0.05, 0.1, 0.55, 1)]
+    model = tiny_config(base_lr=1e-3, warmup=0.1)
+    rates = [learning_rate(model.training, 64, progress) for progress in (0, 0.05, 0.1, 0.55, 1)]
     assert rates == pytest.approx([0, 1.25e-4, 2.5e-4, (2.5e-4 + 1e-6) / 2, 1e-6])
 
 
 def test_trunk_and_top_make_the_whole():
-    network = create_network(tiny_model(), 7, CPU).eval()
+    network = create_network(tiny_config(), 7, CPU).eval()
     images = torch.randn(3, 3, 32, 32)
     whole, cached = network(images), Trunk(network, 2)(images)
     torch.testing.assert_close(network.backbone.head(cached[:, -1]), whole, atol=1e-9, rtol=1e-4)
-    top = Top(create_network(tiny_model(), 7, CPU), 2).eval()
+    top = Top(create_network(tiny_config(), 7, CPU), 2).eval()
     torch.testing.assert_close(top(cached[:, :-1]), whole, atol=1e-9, rtol=1e-4)
 
 
 @pytest.mark.parametrize("backbone", ["convnext_small", "vit_large_patch16_224", "vit_base_patch16_224"])
 def test_by_default_no_layer_learns_more_slowly_than_vit_bs_first(backbone):
-    model = tiny_model(backbone=backbone)
+    model = tiny_config(backbone=backbone)
     with torch.device("meta"):
         network = Network(timm.create_model(backbone))
-    groups = param_groups_layer_decay(network.backbone, layer_decay=layer_decay(network, model))
+    groups = param_groups_layer_decay(network.backbone, layer_decay=layer_decay(network, model.training))
     assert min(group["lr_scale"] for group in groups) == pytest.approx(0.75**13)

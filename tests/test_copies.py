@@ -63,7 +63,7 @@ def trap_frame(number, animal_side):
 
 def exif_of(time, camera="Trail", serial="1", fraction=""):
     exif = Image.Exif()
-    exif[Tag.Model] = camera
+    exif[Tag.MemberConfig] = camera
     text = time if isinstance(time, str | bytes) else f"{START + timedelta(seconds=time):%Y:%m:%d %H:%M:%S}"
     tags = {Tag.DateTimeOriginal: text, Tag.BodySerialNumber: serial, Tag.SubsecTimeOriginal: fraction}
     exif.get_ifd(ExifTags.IFD.Exif).update(tags)

@@ -1,5 +1,6 @@
 """Under torchrun with gloo, any number of processes reaches what one does."""
 
+import shutil
 import socket
 
 import numpy as np
@@ -7,11 +8,8 @@ import pandas as pd
 import pytest
 import torch
 
-from helpers import CPU, ROOT, assert_near, finish, machine, member_settings, tiny_model
-from snakeclef.stages.opening import open_run
-from snakeclef.vision.building import create_network, plain_head, restore
-from snakeclef.vision.features import TunedFeatures
-from snakeclef.vision.frozen import fit_head
+from helpers import CPU, ROOT, assert_near, finish, machine, member_settings, tiny_config
+from snakeclef.vision.models.building import create_network
 
 TORCHRUN = "-m", "torch.distributed.run"
 # Crops and flips follow the photo, so they stay on. Mixup and stochastic depth follow the card's batch.
@@ -20,7 +18,7 @@ SETTINGS = [*member_settings(views="five-crop"), "hardware.card_batch=4"]
 
 def assert_same_as_one_process(project):
     finish(project.start("-m", "snakeclef", "run", extra=SETTINGS, out="alone"))
-    assert_near(project.weights("alone"), project.weights())
+    assert_near(project.fine_tuned("alone"), project.fine_tuned())
     one, other = (pd.read_parquet(project.files("logits.parquet", out)[0]) for out in ("alone", "out"))
     assert one["file_path"].tolist() == other["file_path"].tolist()
     assert one["file_path"].is_unique
@@ -69,37 +67,34 @@ def test_gradients_are_exchanged_once_a_step(tmp_path, cards):
     import torch.distributed as dist
     from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
-    from helpers import machine
-    from snakeclef.vision.batching import Batching, Position, steps
-    from snakeclef.vision.learner import Learner
+    from snakeclef.vision.data.batching import Batching, Position, steps
+    from snakeclef.vision.distributed import World
     from snakeclef.vision.machine import Machine
-    from snakeclef.vision.world import World
+    from snakeclef.vision.training.trainer import Trainer
 
     dist.init_process_group("gloo", init_method=f"file://{tmp_path}/store", rank=0, world_size=1)
     try:
         as_if_two = Machine(World(CPU, size=2), machine().settings, machine().stop)
-        learner = Learner(create_network(tiny_model(), 4, CPU), tiny_model(), torch.zeros(4), as_if_two)
+        trainer = Trainer(create_network(tiny_config(), 4, CPU), tiny_config(), torch.zeros(4), as_if_two)
         exchanges = []
 
         def count(_, bucket):
             exchanges.append(bucket.index())
             return allreduce_hook(None, bucket)
 
-        learner.objective.register_comm_hook(None, count)
+        trainer.objective.register_comm_hook(None, count)
         batch = torch.zeros(2, 32, 32, 3, dtype=torch.uint8), torch.arange(2), torch.ones(2)
-        learner.step(next(steps(8, 1, 0, Batching(1, 2 * cards, cards), 0, Position())), lambda: batch, 1e-3)
+        trainer.step(next(steps(8, 1, 0, Batching(1, 2 * cards, cards), 0, Position())), lambda: batch, 1e-3)
         assert exchanges.count(0) == 1
     finally:
         dist.destroy_process_group()
 
 
-def test_every_rank_refits_on_the_batch_statistics_that_are_stored(project):
-    settings = [*member_settings(backbone="test_resnet"), "hardware.processes=2"]
-    finish(project.start("-m", "snakeclef", "train", extra=settings))
-    job = open_run(project.data, str(project.folder / "tiny.toml"), project.folder / "out", settings[1:]).jobs[0]
-    finish(project.start("-m", "snakeclef", "train", extra=[*settings, "members.tiny.head_last=false"], out="plain"))
-    network = restore(job.model, project.weights("plain"), 6, CPU)
-    features = TunedFeatures(job.task, "centre", 0, network, project.folder / "features")
-    features.fill(job.train, machine())
-    alone = fit_head(features, CPU, plain_head(network, 32))["weight"]
-    assert (project.weights()["backbone.fc.weight"] - alone).norm() < 2e-3 * alone.norm()
+def test_the_classifier_is_retrained_on_the_batch_statistics_that_are_stored(project):
+    settings = member_settings(backbone="test_resnet")
+    finish(project.start("-m", "snakeclef", "train", extra=[*settings, "hardware.processes=2"]))
+    together = project.weights()["backbone.fc.weight"]
+    shutil.rmtree(project.model().parent)
+    project.run("clean")
+    assert "Trained" not in project.run("train", *settings)
+    assert (project.weights()["backbone.fc.weight"] - together).norm() < 2e-3 * together.norm()

@@ -7,8 +7,8 @@ import pytest
 
 from helpers import ROOT, TINY_RECIPE
 from snakeclef.cli import main
-from snakeclef.recipe import load_recipe
-from snakeclef.stages import opening
+from snakeclef.config.loading import load_recipe
+from snakeclef.runtime import context
 from snakeclef.tables.snakeclef import TEST_2024
 
 BLOCKS = re.compile(r"```(bash|python)\n(.*?)```", re.DOTALL)
@@ -35,7 +35,7 @@ def test_the_commands_that_a_page_shows(page, project, monkeypatch):
     """In a folder that has the files they name. Every built-in recipe stands for a toy."""
     monkeypatch.chdir(project.folder)
     (toy := project.folder / "laptop.toml").write_text(TINY_RECIPE.replace("members.tiny", "members.small"))
-    monkeypatch.setattr(opening, "recipe_path", lambda _: toy)
+    monkeypatch.setattr(context, "recipe_path", lambda _: toy)
     for folder in ("new-photos", "test-photos"):
         shutil.copytree(project.photo("test", 0).parent, folder)
     shutil.copytree(project.photo("train", 0).parents[1], "my-photos")

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from helpers import CPU, ROOT, read_text_table, tiny_model
-from snakeclef.vision.building import create_network
+from helpers import CPU, ROOT, read_text_table, tiny_config
+from snakeclef.vision.models.building import create_network
 
 STAND_INS = {
     "scontrol": "echo 127.0.0.1; echo 127.0.0.1",
@@ -22,7 +22,7 @@ STAND_INS = {
 def test_the_notebook_stops_at_its_limit_and_a_next_version_finishes(project, monkeypatch):
     cells = json.loads((ROOT / "examples/kaggle.ipynb").read_text())["cells"]
     paths, _install, work = ("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
-    torch.save(create_network(tiny_model(), 6, CPU).backbone.state_dict(), project.folder / "start.pth")
+    torch.save(create_network(tiny_config(), 6, CPU).backbone.state_dict(), project.folder / "start.pth")
     toy = {"backbone": "test_vit", "size": 32, "epochs": 1, "weights": project.folder / "start.pth"}
     before = {path: path.stat().st_mtime_ns for path in project.data.rglob("*")}
     monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("it used the network"))

@@ -13,13 +13,13 @@ import torch
 from PIL import Image
 
 import snakeclef
-from helpers import CPU, as_2023, member_settings, photos, read_text_table, tiny_model
+from helpers import CPU, as_2023, member_settings, photos, read_text_table, tiny_config
 from snakeclef.cli import main
+from snakeclef.deploy import identify, predictor
 from snakeclef.errors import InputError
-from snakeclef.stages import identify, looking
 from snakeclef.tables.names import genera
 from snakeclef.tables.snakeclef import TEST_2023
-from snakeclef.vision.building import create_network
+from snakeclef.vision.models.building import create_network
 
 MEMBERS = """
 folds = [0, 1]
@@ -67,7 +67,7 @@ def ask(project, *arguments, expect=0):
 
 
 def test_every_kind_of_member_answers_a_table_as_the_pipeline_did_with_nothing_else_at_hand(project, monkeypatch):
-    torch.save(create_network(tiny_model(), 6, CPU).backbone.state_dict(), project.folder / "start.pth")
+    torch.save(create_network(tiny_config(), 6, CPU).backbone.state_dict(), project.folder / "start.pth")
     (project.folder / "tiny.toml").write_text((project.folder / "tiny.toml").read_text() + MEMBERS)
     project.photo("test", 0).write_text("not a photo")
     model = exported(project, "--set", "data.max_bad_photos=0.1")
@@ -162,7 +162,7 @@ def test_bad_requests_are_refused_and_nothing_is_lost(project):
 def test_a_time_limit_gives_a_whole_submission_and_the_doubtful_get_the_views(project, monkeypatch, views_allowed):
     """On a clock that only the network moves: a second for each view."""
     model, clock, views = exported(project, *member_settings(views="ten-crop")), [0.0], []
-    forward, within_time = looking.Network.logits_and_features, looking.Looking.within_time
+    forward, within_time = predictor.Network.logits_and_features, predictor.Predictor.within_time
 
     def slow(network, images):
         clock[0] += len(images)
@@ -172,12 +172,12 @@ def test_a_time_limit_gives_a_whole_submission_and_the_doubtful_get_the_views(pr
         within_time(self, lambda: views.append(margins()) or views[0])
         views.append(pd.Series(self.views[0]).groupby(self.query.photos["observation_id"]).min())
 
-    for module in (identify, looking, snakeclef.stopping):
+    for module in (identify, predictor, snakeclef.stopping):
         monkeypatch.setattr(
             module, "time", type("Clock", (), dict.fromkeys(["time", "perf_counter"], lambda: clock[0]))
         )
-    monkeypatch.setattr(looking.Network, "logits_and_features", slow)
-    monkeypatch.setattr(looking.Looking, "within_time", watched)
+    monkeypatch.setattr(predictor.Network, "logits_and_features", slow)
+    monkeypatch.setattr(predictor.Predictor, "within_time", watched)
     answers = snakeclef.load(model).identify(project.table_path("test"), minutes=(views_allowed + 2) / 60)
     assert clock[0] <= views_allowed
     assert answers["observation_id"].tolist() == project.submission()["ObservationId"].tolist()

@@ -15,9 +15,9 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError, P
 from helpers import PAPER_AUGMENTATION, ROOT, assert_near, finish, member_settings
 from snakeclef.errors import Reported
 from snakeclef.stopping import Stop
-from snakeclef.vision.learner import Learner
-from snakeclef.vision.network import Network
-from snakeclef.vision.world import launch
+from snakeclef.vision.distributed import launch
+from snakeclef.vision.models.network import Network
+from snakeclef.vision.training.trainer import Trainer
 
 ENDLESS = [*member_settings(epochs=5000), "hardware.processes=2"]
 needs_proc = pytest.mark.skipif(not Path("/proc").exists(), reason="finds processes through Linux's /proc")
@@ -121,33 +121,33 @@ def test_a_run_resumes_on_more_ranks_after_its_folders_have_moved(project, monke
     polls = iter(range(1000))
     monkeypatch.setattr(Stop, "is_due", lambda _: next(polls) > 3)
     project.run("train", expect=1)
-    undisturbed = project.weights("undisturbed")
+    undisturbed = project.fine_tuned("undisturbed")
     project.folder = Path(shutil.move(project.folder, f"{project.folder}-moved"))
     output = finish(project.start("-m", "snakeclef", "train", extra=["--set", "hardware.processes=2"]))
     assert "resuming in epoch 1" in output
-    assert_near(undisturbed, project.weights())
+    assert_near(undisturbed, project.fine_tuned())
 
 
 def test_out_of_memory_goes_on_with_a_smaller_batch_and_the_same_total(project, monkeypatch):
     project.run("run", out="undisturbed")
-    step, forward, sizes = Learner.step, Network.forward, []
+    step, forward, sizes = Trainer.step, Network.forward, []
 
-    def crowded_step(learner, plan, *arguments):
-        sizes.append(len(plan.tickets[0]))
+    def crowded_step(trainer, plan, *arguments):
+        sizes.append(len(plan.micro_batches[0]))
         if len(sizes) > 3 and sizes[-1] > 4:
             raise torch.OutOfMemoryError
-        return step(learner, plan, *arguments)
+        return step(trainer, plan, *arguments)
 
     def crowded_forward(network, images):
         if sizes and len(images) > 5 and not network.training:
             raise torch.OutOfMemoryError
         return forward(network, images)
 
-    monkeypatch.setattr(Learner, "step", crowded_step)
+    monkeypatch.setattr(Trainer, "step", crowded_step)
     monkeypatch.setattr(Network, "forward", crowded_forward)
-    assert "out of memory with 16 photos a card" in project.run("run", "--set", "hardware.checkpoint_minutes=0")
+    assert "out of memory with a micro-batch of 16" in project.run("run", "--set", "hardware.checkpoint_minutes=0")
     assert sizes == [16] * 4 + [8] + [4] * 9
-    assert_near(project.weights("undisturbed"), project.weights())
+    assert_near(project.fine_tuned("undisturbed"), project.fine_tuned())
     assert project.submission().equals(project.submission("undisturbed"))
 
 
@@ -156,10 +156,10 @@ def test_out_of_memory_on_one_rank_restarts_them_all(project, monkeypatch):
 import os
 if os.environ.get("RANK") == "1":
     import torch
-    from snakeclef.vision.learner import Learner
+    from snakeclef.vision.training.trainer import Learner
 
     def crowded(learner, plan, *arguments, step=Learner.step):
-        if len(plan.tickets[0]) > 4:
+        if len(plan.micro_batches[0]) > 4:
             raise torch.OutOfMemoryError
         return step(learner, plan, *arguments)
 
@@ -169,4 +169,4 @@ if os.environ.get("RANK") == "1":
     output = finish(project.start("-c", program, "train", extra=["--set", "hardware.processes=2"]))
     assert "ran out of memory" in output
     project.run("train", out="alone")
-    assert_near(project.weights("alone"), project.weights())
+    assert_near(project.fine_tuned("alone"), project.fine_tuned())

@@ -6,10 +6,10 @@ import pytest
 import torch
 from PIL import Image, ImageEnhance
 
-from helpers import CPU, member_settings, photos, read_text_table, tiny_model
+from helpers import CPU, member_settings, photos, read_text_table, tiny_config
 from snakeclef.tables.folds import NEW, assign_folds, is_scored, link_groups
 from snakeclef.tables.synthetic import TRAIN_ROOT, draw_snake
-from snakeclef.vision.building import create_network
+from snakeclef.vision.models.building import create_network
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -146,7 +146,7 @@ def test_bursts_with_random_labels_score_as_chance_does(own):
     for frame in range(3):  # Nothing but their times ties these.
         exif.get_ifd(0x8769)[0x9003] = f"2024:06:01 12:00:0{2 * frame + 1}"
         draw_snake(frame, 96, rng).save(own.data / f"a/timed-{frame}.jpg", exif=exif)
-    torch.save(create_network(tiny_model(), 4, CPU).backbone.state_dict(), own.folder / "start.pth")
+    torch.save(create_network(tiny_config(), 4, CPU).backbone.state_dict(), own.folder / "start.pth")
     own.run("run", *member_settings(frozen=True, weights=str(own.folder / "start.pth"), folds="all"))
     folds = folds_by_name(own)
     assert folds.groupby(folds.index.str.split("-").str[0]).nunique().max() == 1

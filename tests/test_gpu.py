@@ -1,10 +1,10 @@
 import pytest
 import torch
 
-from helpers import PAPER_AUGMENTATION, machine, member_settings, tiny_model
-from snakeclef.vision.batching import Batching, Position, steps
-from snakeclef.vision.building import create_network
-from snakeclef.vision.learner import Learner
+from helpers import PAPER_AUGMENTATION, machine, member_settings, tiny_config
+from snakeclef.vision.data.batching import Batching, Position, steps
+from snakeclef.vision.models.building import create_network
+from snakeclef.vision.training.trainer import Trainer
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -12,16 +12,16 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a G
 @pytest.mark.parametrize("precision", ["auto", "fp16"])
 @pytest.mark.parametrize("head", ["linear", "pim"])
 def test_a_step_does_not_wait_for_the_card(precision, head):
-    card, model = torch.device("cuda", 0), tiny_model(head=head, drop_path=0.2, clip_gradient=1, **PAPER_AUGMENTATION)
-    learner = Learner(create_network(model, 4, card), model, torch.zeros(4), machine(card, precision=precision))
+    card, model = torch.device("cuda", 0), tiny_config(head=head, drop_path=0.2, clip_gradient=1, **PAPER_AUGMENTATION)
+    trainer = Trainer(create_network(model, 4, card), model, torch.zeros(4), machine(card, precision=precision))
     batch = [
         part.pin_memory() for part in (torch.zeros(4, 32, 32, 3, dtype=torch.uint8), torch.arange(4), torch.ones(4))
     ]
     first, second = steps(16, 1, 0, Batching(1, 8, 2), 0, Position())
-    learner.step(first, lambda: batch, 1e-3)
+    trainer.step(first, lambda: batch, 1e-3)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        loss = learner.step(second, lambda: batch, 1e-3)
+        loss = trainer.step(second, lambda: batch, 1e-3)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert loss.isfinite()

@@ -6,12 +6,12 @@ import pandas as pd
 import pytest
 from PIL import Image
 
-from helpers import tiny_model
+from helpers import tiny_config
 from snakeclef import imaging
 from snakeclef.stopping import Stop
-from snakeclef.vision import views
-from snakeclef.vision.augment import PhotoAugmentation
-from snakeclef.vision.photos import Pack, Photos
+from snakeclef.vision.data import views
+from snakeclef.vision.data.augment import PhotoAugmentation
+from snakeclef.vision.data.photos import Photos, ShrunkPhotos
 
 RAMP = np.tile(np.arange(256), (4, 1))
 NOISE = Image.fromarray(np.random.default_rng(0).integers(0, 256, (64, 64, 3), np.uint8))
@@ -138,7 +138,7 @@ def test_a_strip_is_never_enlarged_whole(size, settings, monkeypatch):
         return interpolate(pixels, shape, **options)
 
     monkeypatch.setattr(views.F, "interpolate", measured)
-    photo, model = Image.new("RGB", size, (10, 200, 30)), tiny_model(**settings)
+    photo, model = Image.new("RGB", size, (10, 200, 30)), tiny_config(**settings)
     cut = views.cut_views(photo, model, [*views.PLACES, "whole", "centre-flip"])
     augmented = PhotoAugmentation(model, (0, 0, 0))(photo, 0, 0)
     np.testing.assert_allclose([*cut, augmented], np.broadcast_to((10, 200, 30), (8, 32, 32, 3)), atol=1)
@@ -148,7 +148,7 @@ def test_a_strip_is_never_enlarged_whole(size, settings, monkeypatch):
 @pytest.mark.parametrize("size", [(1600, 8), (8, 1600), (4000, 80)])
 def test_a_strips_views_show_what_resizing_all_of_it_would(size, monkeypatch):
     photo = NOISE.resize([max(2, side // 20) for side in size], Image.Resampling.NEAREST).resize(size)
-    model, names = tiny_model(crop_fraction=0.8), [*views.PLACES, "whole", "top-right-flip"]
+    model, names = tiny_config(crop_fraction=0.8), [*views.PLACES, "whole", "top-right-flip"]
     cut = views.cut_views(photo, model, names).astype(int)
     monkeypatch.setattr(views, "MAX_ASPECT", 10**6)
     assert np.abs(cut - views.cut_views(photo, model, names)).mean((1, 2, 3)).max() < 2
@@ -158,7 +158,7 @@ def test_a_strip_too_long_for_a_jpeg_is_read_in_place(tmp_path):
     Image.new("RGB", (100_000, 48), "red").save(tmp_path / "strip.png")
     NOISE.save(tmp_path / "square.png")
     table = pd.DataFrame({"location": ["strip.png", "square.png"], "digest": ["a", "b"]})
-    pack = Pack(tmp_path / "shrunk", 32, table)
+    pack = ShrunkPhotos(tmp_path / "shrunk", 32, table)
     pack.write(tmp_path, Stop())
     photos = Photos.of(tmp_path, table, pack)
     assert [np.shape(photos.for_training(row)) for row in (0, 1)] == [(48, 100_000, 3), (32, 32, 3)]

@@ -12,23 +12,26 @@ from timm.optim import create_optimizer_v2
 from timm.scheduler import CosineLRScheduler
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from helpers import CPU, PAPER_AUGMENTATION, machine, member_settings, tiny_model
-from snakeclef.settings import Hardware
-from snakeclef.stages.opening import open_run
-from snakeclef.vision import loop
-from snakeclef.vision.batching import Batching, Position, batchings, steps
-from snakeclef.vision.building import create_network
-from snakeclef.vision.features import Features
-from snakeclef.vision.learner import Learner
-from snakeclef.vision.loading import PhotoFeed
-from snakeclef.vision.losses import elal, elal_shift
-from snakeclef.vision.world import native_precision
+from helpers import CPU, PAPER_AUGMENTATION, machine, member_settings, tiny_config
+from snakeclef.config.recipe import HardwareConfig
+from snakeclef.pipeline import Pipeline
+from snakeclef.runtime.context import open_context
+from snakeclef.vision.data.batching import Batching, Position, batchings, steps
+from snakeclef.vision.data.datasets import augmented_photos
+from snakeclef.vision.distributed import native_precision
+from snakeclef.vision.models.building import create_network
+from snakeclef.vision.training.feature_cache import FeatureCache
+from snakeclef.vision.training.fine_tune import training_loop
+from snakeclef.vision.training.losses import elal, elal_shift
+from snakeclef.vision.training.trainer import Trainer
 
 
 def first_job(project, command, **settings):
     project.run(command, *member_settings(**settings))
     overrides = member_settings(**settings)[1:]
-    return open_run(project.data, str(project.folder / "tiny.toml"), project.folder / "out", overrides).jobs[0]
+    return Pipeline(
+        open_context(project.data, str(project.folder / "tiny.toml"), project.folder / "out", overrides)
+    ).jobs[0]
 
 
 def test_elal_by_hand():
@@ -52,11 +55,11 @@ def test_the_loop_learns_as_stock_timm_parts_do(project, loss):
     schedule = {"epochs": 3, "warmup": 1 / 3, "base_lr": 0.02, "layer_decay": 0.75}
     job = first_job(project, "folds", loss=loss, pool="mean", head_last=False, **schedule)
     job = replace(job, labelled=job.train[:64])
-    task, feed = job.task, PhotoFeed(job.task)
-    start = create_network(task.model, len(task.classes), CPU)
-    ours, _ = loop.train(feed, Batching(1, 16, 4), machine(), project.folder / "c.pt", project.folder / "m.jsonl")
+    start = create_network(job.config, len(job.classes), CPU)
+    ours = copy.deepcopy(start)
+    ours.load_state_dict(training_loop(job, Batching(1, 16, 4), machine()).weights)
 
-    stock, items = copy.deepcopy(start.backbone), feed.training(start.mean_colour)
+    stock, items = copy.deepcopy(start.backbone), augmented_photos(job, start.mean_colour)
     optimiser = create_optimizer_v2(stock, "adamw", lr=0.02 * 16 / 256, weight_decay=0.05, layer_decay=0.75)
     schedule = CosineLRScheduler(optimiser, 8, lr_min=1e-6, warmup_t=4, warmup_prefix=True, t_in_epochs=False)
     sizes = torch.tensor(items.labels).bincount(minlength=6).clamp(min=1)
@@ -82,27 +85,27 @@ def test_the_only_step_of_a_run_updates_the_model(project):
     assert project.weights()["backbone.head.weight"].std() > 1e-3
 
 
-def take_step(learner, weight=1.0):
+def take_step(trainer, weight=1.0):
     batch = torch.randint(0, 255, (4, 32, 32, 3), dtype=torch.uint8), torch.arange(4), torch.full((4,), weight / 8)
-    return learner.step(next(steps(8, 1, 0, Batching(1, 8, 2), 0, Position())), lambda: batch, 1e-3)
+    return trainer.step(next(steps(8, 1, 0, Batching(1, 8, 2), 0, Position())), lambda: batch, 1e-3)
 
 
 @pytest.mark.parametrize("optimiser", ["adamw", "sgd"])
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 def test_one_bad_step_changes_nothing_and_the_next_one_learns(precision, optimiser):
-    model = tiny_model(backbone="test_resnet", clip_gradient=1, optimiser=optimiser)
+    model = tiny_config(backbone="test_resnet", clip_gradient=1, optimiser=optimiser)
     network = create_network(model, 4, CPU)
-    learner = Learner(network, model, torch.zeros(4), machine(precision=precision))
+    trainer = Trainer(network, model, torch.zeros(4), machine(precision=precision))
 
     def state():
         return {name: value.clone() for name, value in network.state_dict().items() if value.is_floating_point()}
 
     before = state()
     hook = network.backbone.conv1.register_forward_hook(lambda _, __, output: output * math.nan)
-    assert take_step(learner).isnan()
+    assert take_step(trainer).isnan()
     torch.testing.assert_close(state(), before, atol=0, rtol=0)
     hook.remove()
-    assert take_step(learner).isfinite()
+    assert take_step(trainer).isfinite()
     assert all(value.isfinite().all() for value in state().values())
     assert not torch.equal(state()["backbone.fc.weight"], before["backbone.fc.weight"])
 
@@ -120,10 +123,10 @@ def test_a_step_never_reads_from_the_device(head):
             called[function.overloadpacket.__name__] += 1
             return function(*args, **(kwargs or {}))
 
-    model = tiny_model(head=head, drop_path=0.2, clip_gradient=1, **PAPER_AUGMENTATION)
-    learner = Learner(create_network(model, 4, CPU), model, torch.zeros(4), machine())
+    model = tiny_config(head=head, drop_path=0.2, clip_gradient=1, **PAPER_AUGMENTATION)
+    trainer = Trainer(create_network(model, 4, CPU), model, torch.zeros(4), machine())
     with Watch():
-        take_step(learner)
+        take_step(trainer)
     assert called["_fused_adamw_"]
     assert not {"_local_scalar_dense", "item", "nonzero", "is_nonzero"} & set(called)
 
@@ -140,13 +143,13 @@ def test_precision_follows_the_cards_real_ability(monkeypatch, capability, preci
 @pytest.mark.parametrize("seed", range(30))
 def test_each_photo_counts_once_an_epoch_on_any_hardware(seed):
     photos, total, ranks, card = np.random.default_rng(seed).integers([1, 2, 1, 2], [90, 40, 9, 9]).tolist()
-    way = batchings(total, ranks, 1e12, 1, 1, Hardware(card_batch=card))[0]
-    assert 2 <= way.card_batch <= card
+    way = batchings(total, ranks, 1e12, 1, 1, HardwareConfig(card_batch=card))[0]
+    assert 2 <= way.micro_batch <= card
     assert way.total == 2 * ranks or abs(way.total - total) <= ranks / 2
     seen = Counter()
     for same_step in zip(*(steps(photos, 2, 0, way, rank, Position()) for rank in range(ranks)), strict=True):
-        cards = [card for step in same_step for card in step.tickets]
-        assert {len(card) for card in cards} == {way.card_batch}
+        cards = [card for step in same_step for card in step.micro_batches]
+        assert {len(card) for card in cards} == {way.micro_batch}
         assert sum(weight for card in cards for _, _, weight in card) == pytest.approx(ranks)
         seen.update((epoch, photo) for card in cards for epoch, photo, weight in card if weight)
     assert seen == Counter((epoch, photo) for epoch in range(2) for photo in range(photos))
@@ -154,8 +157,8 @@ def test_each_photo_counts_once_an_epoch_on_any_hardware(seed):
 
 def test_vit_h_keeps_its_total_batch_from_one_small_card_to_eight_large_ones():
     def way(ranks, gigabytes):
-        found = batchings(64, ranks, gigabytes * 2**30, 633_000_000, 1.2e9, Hardware())[0]
-        return found.total, found.card_batch, found.accumulation, found.checkpointing
+        found = batchings(64, ranks, gigabytes * 2**30, 633_000_000, 1.2e9, HardwareConfig())[0]
+        return found.total, found.micro_batch, found.accumulation, found.checkpointing
 
     assert way(1, 10.6) == (64, 4, 16, True)
     assert way(8, 23) == (64, 8, 1, False)
@@ -165,14 +168,16 @@ def test_vit_h_keeps_its_total_batch_from_one_small_card_to_eight_large_ones():
 
 
 def test_a_frozen_head_is_scikit_learns_logistic_regression_less_the_shift(project):
-    torch.save(create_network(tiny_model(), 6, CPU).backbone.state_dict(), project.folder / "start.pth")
+    torch.save(create_network(tiny_config(), 6, CPU).backbone.state_dict(), project.folder / "start.pth")
     job = first_job(project, "train", frozen=True, weights=str(project.folder / "start.pth"), head_penalty=0.5)
-    rows = Features.of(job.task, "centre").rows(job.train)
+    rows = FeatureCache.of(job, "centre").rows(job.train)
     features = np.stack([rows[index] for index in range(len(job.train))])
     standard = (features - features.mean(0)) / features.std(0) / features.shape[1] ** 0.5
-    theirs = LogisticRegression(C=1 / 0.5, tol=1e-8).fit(standard, job.task.labels(job.train)).predict_proba(standard)
+    theirs = LogisticRegression(C=1 / 0.5, tol=1e-8).fit(standard, job.labels(job.train)).predict_proba(standard)
     head = project.weights()
     ours = (
-        torch.tensor(features) @ head["weight"].T + head["bias"] + elal_shift(job.task.class_sizes, 1 - 1e-6, 1)
+        torch.tensor(features) @ head["weight"].T
+        + head["bias"]
+        + elal_shift(torch.tensor(job.class_sizes), 1 - 1e-6, 1)
     ).softmax(1)
     np.testing.assert_allclose(ours, theirs, atol=5e-3)

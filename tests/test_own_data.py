@@ -9,8 +9,8 @@ from PIL import Image
 
 from helpers import photos, read_text_table
 from snakeclef.cli import main
+from snakeclef.config.recipe import DataConfig
 from snakeclef.errors import InputError
-from snakeclef.settings import Data
 from snakeclef.tables import layouts, reading
 from snakeclef.tables.layouts import read_dataset
 from snakeclef.tables.synthetic import draw_snake
@@ -68,7 +68,7 @@ def test_our_output_inside_the_data_folder_is_not_data(own):
     class_folders(own.data, {"": 3})
     own.run("folds", out="data")
     photos(own.data, ["runs/sheet.jpg"])
-    assert sorted(read_dataset(own.data, Data()).classes) == sorted(LABELS)
+    assert sorted(read_dataset(own.data, DataConfig()).classes) == sorted(LABELS)
 
 
 def tables(folder, **texts):
@@ -91,7 +91,7 @@ def tables(folder, **texts):
     ],
 )
 def test_tables_as_people_write_them(tmp_path, train):
-    dataset = read_dataset(tables(tmp_path, train=train, test="image_id\n12\n1\n"), Data())
+    dataset = read_dataset(tables(tmp_path, train=train, test="image_id\n12\n1\n"), DataConfig())
     assert dataset.photos[["file_path", "class_id"]].to_numpy().tolist() == [
         ["train_images/1.jpg", "adder"],
         ["train_images/2.jpg", "Grass snake"],
@@ -104,8 +104,8 @@ def test_tables_as_people_write_them(tmp_path, train):
 def test_the_recipe_can_name_the_columns(tmp_path):
     tables(tmp_path, train="Bild,Art,Tier\n1,a,x\n2,b,y\n12,a,x\n")
     with pytest.raises(InputError, match=r"data\.photo_column.*data\.label_column.*Bild, Art, Tier"):
-        read_dataset(tmp_path, Data())
-    dataset = read_dataset(tmp_path, Data(photo_column="bild", label_column="Art", observation_column="tier"))
+        read_dataset(tmp_path, DataConfig())
+    dataset = read_dataset(tmp_path, DataConfig(photo_column="bild", label_column="Art", observation_column="tier"))
     assert dataset.train["observation_id"].tolist() == ["x", "y", "x"]
     assert len(dataset.test) == 3
 
@@ -128,29 +128,29 @@ def test_the_recipe_can_name_the_columns(tmp_path):
 )
 def test_what_is_ambiguous_or_wrong_is_named(tmp_path, texts, message):
     with pytest.raises(InputError, match=message):
-        read_dataset(tables(tmp_path, **texts), Data())
+        read_dataset(tables(tmp_path, **texts), DataConfig())
 
 
 def test_an_id_that_fits_two_photos_is_refused(tmp_path):
     photos(tables(tmp_path, train="id,label\n1,a\n2,b\n"), ["train_images/2.png"])
     with pytest.raises(InputError, match=r"row 3: id '2' could be any of several"):
-        read_dataset(tmp_path, Data())
+        read_dataset(tmp_path, DataConfig())
 
 
 @pytest.mark.parametrize(("codes", "fields"), [(("BR", "na"), ("code",)), (("ADDR", "GRSN"), ())])
 def test_a_code_is_a_prior_only_if_it_names_countries(tmp_path, codes, fields):
     tables(tmp_path, train="id,label,Code\n1,a,{}\n2,b,{}\n".format(*codes), test=f"id,CODE\n1,{codes[0]}")
-    assert read_dataset(tmp_path, Data()).default_fields == fields
+    assert read_dataset(tmp_path, DataConfig()).default_fields == fields
 
 
 def test_the_limits(tmp_path, monkeypatch):
     tables(tmp_path, train="id,label\n1,a\n2,b\n12,c" + "\n" * 50)
     monkeypatch.setattr(layouts, "MAX_CLASSES", 2)
     with pytest.raises(InputError, match="3 classes"):
-        read_dataset(tmp_path, Data())
+        read_dataset(tmp_path, DataConfig())
     monkeypatch.setattr(reading, "MAX_ROWS", 10)
     with pytest.raises(InputError, match="limit of 10 rows"):
-        read_dataset(tmp_path, Data())
+        read_dataset(tmp_path, DataConfig())
 
 
 def test_the_sample_submission_gives_the_header_and_the_order(own):
@@ -206,8 +206,9 @@ def test_copies_stay_in_one_fold_and_the_audit_lists_those_that_mislead(own):
 
 
 def test_training_and_prediction_see_the_same_pixels(own):
-    from snakeclef.stages.opening import open_run
-    from snakeclef.vision.loading import PhotoFeed
+    from snakeclef.pipeline import Pipeline
+    from snakeclef.runtime.context import open_context
+    from snakeclef.vision.data.datasets import augmented_photos, photo_views
 
     exif, photo = Image.Exif(), draw_snake(0, 64, np.random.default_rng(0))
     exif[0x0112] = 6
@@ -221,8 +222,8 @@ def test_training_and_prediction_see_the_same_pixels(own):
         photo.convert(mode).save(own.data / "NA" / name, kind, exif=exif.tobytes())
     own.run("folds")
     overrides = ["members.tiny.crop_area=1", "members.tiny.flip=0", "members.tiny.folds=[]"]
-    (job,) = open_run(own.data, str(own.folder / "tiny.toml"), own.folder / "out", overrides).jobs
-    training, predicting = PhotoFeed(job.task).training((0, 0, 0)), PhotoFeed(job.task).views(job.train, ["centre"])
+    (job,) = Pipeline(open_context(own.data, str(own.folder / "tiny.toml"), own.folder / "out", overrides)).jobs
+    training, predicting = augmented_photos(job, (0, 0, 0)), photo_views(job.data, job.train, job.config, ["centre"])
     assert len(job.train) == 16
     assert all((training.load(0, row) == predicting.load(row)[0]).all() for row in range(16))
     odd = [predicting.load(row).astype(float) for row in np.flatnonzero(job.train["file_path"].str.match(r"NA/[a-d]"))]
@@ -234,16 +235,16 @@ def test_training_and_prediction_see_the_same_pixels(own):
 )
 def test_splits_under_other_names(tmp_path, train, test):
     class_folders(tmp_path, {train: 2, test: 1})
-    dataset = read_dataset(tmp_path, Data())
+    dataset = read_dataset(tmp_path, DataConfig())
     assert sorted(dataset.classes) == sorted(dataset.test["answer"]) == sorted(LABELS)
 
 
 def test_folders_that_could_be_splits_are_refused_and_a_class_may_be_called_train(tmp_path):
     class_folders(tmp_path / "unclear", {"2023": 1, "2024": 1})
     with pytest.raises(InputError, match="either could be the classes"):
-        read_dataset(tmp_path / "unclear", Data())
+        read_dataset(tmp_path / "unclear", DataConfig())
     photos(tmp_path / "vehicles", ["train/1.jpg", "bus/1.jpg"])
-    assert list(read_dataset(tmp_path / "vehicles", Data()).classes) == ["bus", "train"]
+    assert list(read_dataset(tmp_path / "vehicles", DataConfig()).classes) == ["bus", "train"]
 
 
 def test_named_columns_win_over_ours_and_ours_do_not_hide_theirs(tmp_path):
@@ -251,7 +252,7 @@ def test_named_columns_win_over_ours_and_ours_do_not_hide_theirs(tmp_path):
         tmp_path,
         train="id,label,species,observation_id,animal,location\n1,x,a,1,7,hill\n2,x,b,2,7,bog\n12,x,c,3,NA,bog",
     )
-    dataset = read_dataset(tmp_path, Data(label_column="species", observation_column="animal"))
+    dataset = read_dataset(tmp_path, DataConfig(label_column="species", observation_column="animal"))
     assert dataset.train["class_id"].tolist() == ["a", "b", "c"]
     assert dataset.train["observation_id"].tolist() == ["7", "7", "train_images/12.jpg"]
     assert dataset.train[dataset.column("Location", "")].tolist() == ["hill", "bog", "bog"]
@@ -260,13 +261,13 @@ def test_named_columns_win_over_ours_and_ours_do_not_hide_theirs(tmp_path):
 def test_a_missing_training_photo_is_not_replaced_by_the_test_photo_of_its_id(tmp_path):
     tables(tmp_path, train="id,label\n1,a\n2,b\n12,a\n", labels="label\na\nb\n")
     (tmp_path / "train_images/2.jpg").unlink()
-    dataset = read_dataset(tmp_path, Data())
+    dataset = read_dataset(tmp_path, DataConfig())
     assert dataset.train["location"].tolist() == ["train_images/1.jpg", "2", "train_images/12.jpg"]
     assert len(dataset.test) == 3
 
 
 def test_a_split_column_keeps_test_rows_out_of_training(tmp_path):
-    dataset = read_dataset(tables(tmp_path, labels="id,label,Split\n1,a,train\n2,b,valid\n1,b,TEST\n"), Data())
+    dataset = read_dataset(tables(tmp_path, labels="id,label,Split\n1,a,train\n2,b,valid\n1,b,TEST\n"), DataConfig())
     assert dataset.photos[["file_path", "class_id", "answer", "in_val"]].to_numpy().tolist() == [
         ["train_images/1.jpg", "a", "", False],
         ["train_images/2.jpg", "b", "", True],

@@ -9,15 +9,15 @@ import pytest
 import torch
 from PIL import Image
 
-from helpers import CPU, finish, member_settings, read_text_table, tiny_model
+from helpers import CPU, finish, member_settings, read_text_table, tiny_config
 from snakeclef.cli import main
 from snakeclef.errors import InputError
 from snakeclef.tables.synthetic import draw_snake
-from snakeclef.vision.building import create_network
-from snakeclef.vision.explain import look
-from snakeclef.vision.learner import Objective
-from snakeclef.vision.losses import elal
-from snakeclef.vision.optimiser import create_optimiser
+from snakeclef.vision.inference.grad_cam import look
+from snakeclef.vision.models.building import create_network
+from snakeclef.vision.training.losses import elal
+from snakeclef.vision.training.optimiser import create_optimiser
+from snakeclef.vision.training.trainer import Objective
 
 FAMILIES = {
     "resnet18": 72,
@@ -34,20 +34,22 @@ def assert_every_parameter_learns(model, compiled=False, checkpointing=False):
     network.backbone.set_grad_checkpointing(checkpointing)
     objective = Objective(network, elal)
     objective = torch.compile(objective, backend="eager", fullgraph=True, dynamic=False) if compiled else objective
-    objective(torch.randn(3, 3, model.size, model.size), torch.eye(5)[:3], torch.ones(3)).backward()
+    objective(torch.randn(3, 3, model.model.size, model.model.size), torch.eye(5)[:3], torch.ones(3)).backward()
     trained = {name: parameter for name, parameter in network.named_parameters() if parameter.requires_grad}
     assert [name for name, parameter in trained.items() if parameter.grad is None] == []
     assert [name for name in trained if not name.startswith("backbone") and not trained[name].grad.any()] == []
     assert len(trained) >= len(list(network.parameters())) - 3
-    stepped = [parameter for group in create_optimiser(network, model).param_groups for parameter in group["params"]]
+    stepped = [
+        parameter for group in create_optimiser(network, model.training).param_groups for parameter in group["params"]
+    ]
     assert len(stepped) == len(trained)
-    assert network(torch.randn(2, 3, model.size, model.size)).shape == (2, len(model.head_names), 5)
+    assert network(torch.randn(2, 3, model.model.size, model.model.size)).shape == (2, len(model.model.head_names), 5)
 
 
 @pytest.mark.parametrize(("backbone", "size"), FAMILIES.items())
 def test_each_family_trains_in_one_graph(backbone, size):
     torch.compiler.reset()
-    model = tiny_model(backbone=backbone, size=size, head="pim", pim={"width": 16, "pooling_ratio": 0.25})
+    model = tiny_config(backbone=backbone, size=size, head="pim", pim={"width": 16, "pooling_ratio": 0.25})
     assert_every_parameter_learns(model, compiled=True)
     assert_every_parameter_learns(model, checkpointing=True)
 
@@ -66,28 +68,28 @@ def test_each_family_trains_in_one_graph(backbone, size):
     ],
 )
 def test_the_papers_variants(variant):
-    assert_every_parameter_learns(tiny_model(backbone="test_resnet", size=64, head="pim", pim={"width": 16} | variant))
+    assert_every_parameter_learns(tiny_config(backbone="test_resnet", size=64, head="pim", pim={"width": 16} | variant))
 
 
 def test_kept_counts_follow_the_maps_and_must_fit():
-    network = create_network(tiny_model(size=96, pool="mean", head="pim"), 5, CPU)
+    network = create_network(tiny_config(size=96, pool="mean", head="pim"), 5, CPU)
     assert [selector.keep for selector in network.selectors] == [4, 8, 16, 8]
     with pytest.raises(InputError, match=r"the maps have \[36, 36, 36, 36\] points"):
-        create_network(tiny_model(size=96, head="pim", pim={"keep": [256, 128, 64, 32]}), 5, CPU)
+        create_network(tiny_config(size=96, head="pim", pim={"keep": [256, 128, 64, 32]}), 5, CPU)
 
 
 def test_every_parameter_learns_under_two_processes_and_each_head_is_scored(project, monkeypatch):
     member = {"backbone": "test_efficientnet", "size": 64, "head": "pim", "mixup": 0.8, "weight_decay": 0}
     extra = [*member_settings(**member), "members.tiny.pim.width=16", "hardware.card_batch=4"]
     finish(project.start("-m", "snakeclef", "run", extra=[*extra, "hardware.processes=2"]))
-    start, end = create_network(tiny_model(**member, pim={"width": 16}), 6, CPU), project.weights()
+    start, end = create_network(tiny_config(**member, pim={"width": 16}), 6, CPU), project.weights()
     learning = {name: parameter for name, parameter in start.named_parameters() if parameter.requires_grad}
     assert [name for name, parameter in learning.items() if torch.equal(parameter, end[name])] == []
     heads = ["map-1", "map-2", "map-3", "map-4", "combiner"]
     scores = project.report()["models"][0]["heads_by_photo"]["held_out"]
     assert list(scores) == [*heads, "top-1", "top-2", "top-3", "top-4", "top-5", "all"]
 
-    monkeypatch.setattr("snakeclef.stages.predicting.infer", lambda *_: pytest.fail("predicted again"))
+    monkeypatch.setattr("snakeclef.vision.inference.logits.infer", lambda *_: pytest.fail("predicted again"))
     output = project.run("run", *extra, "members.tiny.pim.predict=combiner")
     assert "train: nothing to do" in output
     (newest,) = project.files("logits-combiner.parquet")
@@ -143,7 +145,7 @@ def test_a_bird_recipe_runs_to_a_report(tmp_path, capsys, recipe, name, ids, cla
 
 
 def test_grad_cam_finds_what_the_head_reads():
-    network = create_network(tiny_model(backbone="test_resnet", size=256), 2, CPU).eval()
+    network = create_network(tiny_config(backbone="test_resnet", size=256), 2, CPU).eval()
     pixels = np.full((256, 256, 3), 128, np.uint8)
     plain = network.backbone.forward_features(network.normalise(torch.tensor(pixels)[None])).mean((2, 3))
     pixels[:64, 192:] = np.random.default_rng(0).choice([0, 255], (64, 64, 3))
@@ -157,7 +159,7 @@ def test_grad_cam_finds_what_the_head_reads():
 @pytest.mark.parametrize(("backbone", "size"), FAMILIES.items())
 @pytest.mark.parametrize("head", ["linear", "pim"])
 def test_any_backbone_and_head_can_be_explained(backbone, size, head):
-    network = create_network(tiny_model(backbone=backbone, size=size, head=head), 5, CPU)
+    network = create_network(tiny_config(backbone=backbone, size=size, head=head), 5, CPU)
     seen = look(
         network, np.asarray(draw_snake(0, size, np.random.default_rng(0)))[:size, :size], lambda heads: heads[0]
     )
@@ -169,7 +171,7 @@ def test_any_backbone_and_head_can_be_explained(backbone, size, head):
     ("member", "tiles"), [({"head": "pim"}, 6), ({"frozen": True}, 2), ({"frozen": True, "tuned_blocks": 1}, 2)]
 )
 def test_explain_draws_a_sheet_with_the_pipelines_answer(project, member, tiles):
-    torch.save(create_network(tiny_model(), 6, CPU).backbone.state_dict(), project.folder / "start.pth")
+    torch.save(create_network(tiny_config(), 6, CPU).backbone.state_dict(), project.folder / "start.pth")
     project.run("run", *member_settings(**member, views="centre", weights=str(project.folder / "start.pth")))
     folder, photo = project.files("weights.safetensors")[0].parent, project.photo("test", 0)
     assert main(["explain", str(folder), str(photo), "--out", str(project.folder / "sheets")]) == 0

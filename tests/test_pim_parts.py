@@ -10,9 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from snakeclef.scoring.heads import head_choices
-from snakeclef.vision.losses import elal
+from helpers import tiny_config
+from snakeclef.vision.inference.tta import PooledLogits
 from snakeclef.vision.pim import FPN, GraphCombiner, MlpCombiner, PimLoss, Selector, SumCombiner, four_maps
+from snakeclef.vision.training.losses import elal
 
 
 @pytest.fixture(autouse=True)
@@ -111,9 +112,12 @@ def test_swin_is_tapped_after_each_merging():
 
 
 def test_pooling_the_heads_by_hand():
-    heads = np.log(np.array([[[0.6, 0.4], [0.1, 0.9], [0.7, 0.3]]], np.float32))
-    choices = head_choices(heads, ["map-1", "map-2", "combiner"])
-    first_class = {name: float(np.exp(logits[0, 0])) for name, logits in choices.items()}
+    heads = np.log(np.array([[[[0.6, 0.4], [0.1, 0.9], [0.7, 0.3], [0.5, 0.5]]]], np.float32))
+    model = tiny_config(head="pim", pim={"combiner": "none"}).model
+    first_class = {
+        name: float(np.exp(logits[0, 0])) for name, logits in PooledLogits.of(model, heads).by_head().items()
+    }
+    alone = {"map-1": 0.6, "map-2": 0.1, "map-3": 0.7, "map-4": 0.5}
     assert first_class == pytest.approx(
-        {"map-1": 0.6, "map-2": 0.1, "combiner": 0.7, "top-1": 0.1, "top-2": 0.4, "top-3": 1.4 / 3, "all": 1.4 / 3}
+        alone | {"top-1": 0.1, "top-2": 0.4, "top-3": 1.4 / 3, "top-4": 0.475, "all": 0.475}
     )

@@ -14,12 +14,12 @@ import pytest
 import torch
 from PIL import Image
 
-from helpers import CPU, ROOT, member_settings, read_text_table, tiny_model
+from helpers import CPU, ROOT, member_settings, read_text_table, tiny_config
 from snakeclef import artifacts
 from snakeclef.cli import main
-from snakeclef.commands import STAGES
+from snakeclef.commands.parser import STAGES
 from snakeclef.tables.synthetic import ANSWERS, TEST_ROOT, TRAIN_ROOT
-from snakeclef.vision.building import create_network
+from snakeclef.vision.models.building import create_network
 
 
 def stages_run(output):
@@ -86,11 +86,11 @@ def test_only_what_depends_on_a_change_reruns(project):
     assert stages_run(project.run("run", "--set", "hardware.card_batch=4")) == []
     assert "train" in stages_run(project.run("run", "--redo", "train"))
 
-    (first,) = project.files("weights.safetensors")
+    first = project.model()
     before = first.read_bytes()
     assert "train" in stages_run(project.run("run", "--set", "folds.seed=1"))
     assert "train" in stages_run(project.run("run", *member_settings(epochs=1)))
-    assert len(project.files("weights.safetensors")) == 3
+    assert len(project.files("weights.safetensors")) == 3 * 2  # each fine-tuned, and with its classifier retrained
     assert first.read_bytes() == before
 
 
@@ -126,7 +126,7 @@ def test_status_writes_nothing_and_clean_spares_weights_unless_asked(project):
     project.run("status", "--check", expect=1)
     project.run("run", *member_settings(epochs=1))
     project.run("status", "--check", *member_settings(epochs=1))
-    for flags, left in [((), 2), (("--unused",), 1), (("--all",), 0)]:
+    for flags, left in [((), 4), (("--unused",), 2), (("--all",), 0)]:
         project.run("clean", *flags)
         assert len(project.files("weights.safetensors")) == left
     assert len(project.submission()) == 18
@@ -224,9 +224,9 @@ def test_outside_scores_are_joined_by_photo_and_class_and_need_neither_photos_no
 
 
 def test_frozen_members_share_one_pass_over_the_photos(project, monkeypatch):
-    from snakeclef.vision.photos import Photos
+    from snakeclef.vision.data.photos import Photos
 
-    torch.save(create_network(tiny_model(), 6, CPU).backbone.state_dict(), project.folder / "start.pth")
+    torch.save(create_network(tiny_config(), 6, CPU).backbone.state_dict(), project.folder / "start.pth")
     (project.folder / "tiny.toml").write_text("""
         every_member = {backbone = "test_vit", weights = "start.pth", size = 32, frozen = true, views = "centre"}
         members.tuned = {tuned_blocks = 2, epochs = 2}
@@ -242,14 +242,15 @@ def test_frozen_members_share_one_pass_over_the_photos(project, monkeypatch):
 
 
 def test_large_photos_are_shrunk_once_and_look_the_same(project):
-    from snakeclef.stages.opening import open_run
-    from snakeclef.vision.photos import Pack, Photos
+    from snakeclef.pipeline import Pipeline
+    from snakeclef.runtime.context import open_context
+    from snakeclef.vision.data.photos import Photos, ShrunkPhotos
 
     for row in range(0, 40, 2):
         Image.open(project.photo("train", row)).resize((400, 300)).save(project.photo("train", row))
     project.run("train")
-    job = open_run(project.data, str(project.folder / "tiny.toml"), project.folder / "out").jobs[0]
-    pack = Pack.plan(job.workspace.cache, job.labelled, job.model)
+    job = Pipeline(open_context(project.data, str(project.folder / "tiny.toml"), project.folder / "out")).jobs[0]
+    pack = ShrunkPhotos.plan(job.workspace.cache, job.labelled, job.config)
     assert (len(pack.table), pack.bytes_to_write()) == (20, 0)
     pack.shards[0].write_bytes(pack.shards[0].read_bytes()[:-20])
     project.run("train", "--redo", "train")

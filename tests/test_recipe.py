@@ -1,8 +1,9 @@
 import pytest
 
+from snakeclef.config.loading import built_in_names, load_recipe, recipe_path
+from snakeclef.config.recipe import Recipe
 from snakeclef.errors import InputError
-from snakeclef.recipe import built_in_names, load_recipe, recipe_path
-from snakeclef.stages import opening
+from snakeclef.runtime import context
 from snakeclef.tables.snakeclef import TRAIN
 
 
@@ -10,15 +11,23 @@ from snakeclef.tables.snakeclef import TRAIN
 def test_built_in_recipes_name_real_backbones(name):
     import timm
 
-    for model in load_recipe(recipe_path(name)).models.values():
-        assert timm.is_model(model.backbone)
-        assert not model.pretrained or model.backbone in timm.list_pretrained()
+    for model in load_recipe(recipe_path(name)).trained_members.values():
+        assert timm.is_model(model.model.backbone)
+        assert not model.start.pretrained or model.model.backbone in timm.list_pretrained()
 
 
 def test_paper_is_the_papers():
-    members = load_recipe(recipe_path("paper")).models.values()
+    members = load_recipe(recipe_path("paper")).trained_members.values()
     found = [
-        (m.size, m.epochs, m.layer_decay, round(m.warmup * m.epochs, 9), len(m.view_names), m.folds) for m in members
+        (
+            m.model.size,
+            m.training.epochs,
+            m.training.layer_decay,
+            round(m.training.warmup * m.training.epochs, 9),
+            len(m.tta.view_names),
+            m.folds,
+        )
+        for m in members
     ]
     assert found == [(384, 50, 0.75, 5, 10, ()), (432, 50, 0.75, 5, 10, ()), (392, 45, 0.8, 5, 10, ())]
 
@@ -31,7 +40,7 @@ def test_overrides_come_last():
         "priors.kind=smoothed",
     ]
     recipe = load_recipe(recipe_path("paper"), overrides)
-    assert [model.epochs for model in recipe.models.values()] == [4, 3, 3]
+    assert [model.training.epochs for model in recipe.trained_members.values()] == [4, 3, 3]
     assert (recipe.priors.fields, recipe.priors.kind) == (("code", "country"), "smoothed")
 
 
@@ -47,12 +56,32 @@ def test_overrides_come_last():
         ("members.toy.views=tencrop", "members.toy.views = 'tencrop'.*ten-crop"),
         ("members.toy.frozen=true", "members.toy: a frozen member needs"),
         ("members.toy.epochs.x=1", "no settings below"),
+        ("members.toy.lr=0.1", "Did you mean base_lr"),
+        ("lr=0.1", r"members\.\*\.base_lr"),
+        ("members.toy.training={epochs = 1}", "unknown key members.toy.training"),
+        ("members.toy.pim.widht=8", "Did you mean width"),
+        ("members.toi=null", "no such member to drop. Did you mean toy"),
+        ("members.toy=null", "at least 1"),
         ("epochs", "KEY=VALUE"),
     ],
 )
 def test_a_bad_setting_is_explained(override, message):
     with pytest.raises(InputError, match=message):
         load_recipe(recipe_path("debug"), [override])
+
+
+def test_set_reaches_every_member_and_drops_one():
+    recipe = load_recipe(recipe_path("fast"), ["every_member.epochs=3", "members.vit-h-392=null"])
+    epochs = {name: config.training.epochs for name, config in recipe.trained_members.items()}
+    assert epochs == {"vit-l-384": 3, "vit-l-432": 3}
+
+
+@pytest.mark.parametrize("name", built_in_names())
+def test_a_recipe_is_written_as_flat_as_it_is_read(name):
+    recipe = load_recipe(recipe_path(name))
+    written = recipe.model_dump(mode="json")
+    assert Recipe.model_validate(written).members == recipe.members
+    assert all("epochs" in member and "training" not in member for member in written["members"].values())
 
 
 def test_a_path_in_a_recipe_is_relative_to_it(tmp_path):
@@ -62,13 +91,13 @@ def test_a_path_in_a_recipe_is_relative_to_it(tmp_path):
 
 def test_the_default_recipe_follows_data_and_hardware(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(opening, "visible_gpus", lambda: 0)
+    monkeypatch.setattr(context, "visible_gpus", lambda: 0)
     (tmp_path / "data").mkdir()
     (tmp_path / "data/.gitkeep").touch()
-    assert opening.default_recipe(None) == "demo"
+    assert context.default_recipe(None) == "demo"
     (tmp_path / "data/something.zip").touch()
-    assert opening.default_recipe(None) == "laptop"
-    monkeypatch.setattr(opening, "visible_gpus", lambda: 1)
-    assert opening.default_recipe(None) == "one-gpu"
+    assert context.default_recipe(None) == "laptop"
+    monkeypatch.setattr(context, "visible_gpus", lambda: 1)
+    assert context.default_recipe(None) == "one-gpu"
     (tmp_path / "data" / TRAIN).write_text("row\n" * 270_252)
-    assert opening.default_recipe(None) == "paper"
+    assert context.default_recipe(None) == "paper"

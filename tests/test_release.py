@@ -8,12 +8,13 @@ import numpy as np
 import pandas as pd
 import pytest
 
-import snakeclef.stages.run
+import snakeclef.stages.prepare
 from helpers import ROOT, photos
 from snakeclef.cli import main
 from snakeclef.errors import InputError
-from snakeclef.stages import migration
-from snakeclef.stages.opening import open_run
+from snakeclef.pipeline import Pipeline
+from snakeclef.runtime import migration
+from snakeclef.runtime.context import open_context
 from snakeclef.tables.snakeclef import TRAIN
 from snakeclef.tables.synthetic import TRAIN_ROOT, write_download
 
@@ -112,7 +113,7 @@ def test_an_export_that_has_no_digests_is_refused_if_half_is_zeroed(command):
 def test_a_model_is_found_by_its_checkpoints_samples_only_until_the_checkpoint_changes(command, monkeypatch):
     command("train", recipe="finished")
     sampled = migration.sampled_digest(Path("start.safetensors"))
-    monkeypatch.setattr(migration, "sampled_digest", lambda _: sampled)
+    monkeypatch.setattr(migration, "sampled_digest", lambda path: sampled if path else "")
     Path("start.safetensors").write_bytes(Path("start.safetensors").read_bytes()[:-2] + b"\x00\x3c")
     printed = command("status", recipe="finished")
     assert "frozen (fold 0): not made" in printed
@@ -133,14 +134,14 @@ def test_its_photos_keep_their_folds_when_some_are_relabelled_and_renamed(comman
 
 def test_near_duplicates_that_it_missed_retrain_nothing_and_are_not_scored(command, monkeypatch):
     folds = pd.read_csv(next(Path("out/folds").glob("*seed0.csv")), dtype=str).drop_duplicates("fold").set_index("fold")
-    with_checks = snakeclef.stages.run.with_checks
+    with_checks = snakeclef.stages.prepare.with_checks
 
     def with_a_burst(*arguments):
         dataset = with_checks(*arguments)
         is_frame = dataset.photos["file_path"].isin(folds["file_path"][["0", "1"]])
         return replace(dataset, photos=dataset.photos.assign(burst=np.where(is_frame, "one", "")))
 
-    monkeypatch.setattr(snakeclef.stages.run, "with_checks", with_a_burst)
+    monkeypatch.setattr(snakeclef.stages.prepare, "with_checks", with_a_burst)
     before = stored()
     assert "photos are not scored" in command("run", recipe="finished")
     assert stored() == before
@@ -172,6 +173,6 @@ def test_copies_that_it_trained_on_despite_a_users_folds_still_train_after_a_mov
     pair = folds.drop_duplicates("fold")[:2]
     checks.loc[checks["location"].isin(f"{TRAIN_ROOT}/" + pair["file_path"]), "original"] = "one"
     checks.to_parquet(memo)
-    run = open_run(Path("data").rename("moved"), "finished.toml", Path("out"), ["folds.file=own.csv"])
-    always = run.train["observation_id"][run.train["fold"] == -1].astype(int)
+    run = Pipeline(open_context(Path("data").rename("moved"), "finished.toml", Path("out"), ["folds.file=own.csv"]))
+    always = run.folds.train["observation_id"][run.folds.train["fold"] == -1].astype(int)
     assert set(always) == set(pair["observation_id"])

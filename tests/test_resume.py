@@ -23,11 +23,12 @@ def test_a_run_that_is_stopped_again_and_again_ends_bit_for_bit_the_same(project
     project.run("run", *RANDOM, out="undisturbed")
     for stage, polls in [("train", 3), ("train", 6), ("train", 11), ("predict", 4)]:
         if stage == "predict":
-            assert project.files("features/*.npy")
-            assert "resuming after its last epoch" in project.run("train", *RANDOM)
+            assert project.files("features-*/*.npy")
+            assert "Trained" not in project.run("train", *RANDOM)
         assert "progress is saved" in project.run(stage, *RANDOM, stop_after(monkeypatch, polls), expect=1)
     project.run("run", *RANDOM)
-    for name in ("weights.safetensors", "logits.parquet", "tiny.csv"):
+    assert project.model().read_bytes() == project.model("undisturbed").read_bytes()
+    for name in ("logits.parquet", "tiny.csv"):
         assert project.files(name)[0].read_bytes() == project.files(name, "undisturbed")[0].read_bytes()
     assert [json.loads(line)["epoch"] for line in project.files("metrics.jsonl")[0].read_text().splitlines()] == [1, 2]
 
@@ -65,7 +66,7 @@ def test_a_full_disk_or_a_cut_checkpoint_gets_a_message(project, monkeypatch):
 
 def test_a_newer_format_is_refused(project):
     project.run("train")
-    (manifest,) = project.files("weights.manifest.json")
+    manifest = project.model().with_name("weights.manifest.json")
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 99}))
     assert "Upgrade snakeclef" in project.refusal()
 
@@ -96,10 +97,10 @@ def test_an_interrupted_redo_goes_on_where_it_was(project, monkeypatch):
 
 def test_a_submissions_models_and_file_outlive_later_runs(project, monkeypatch):
     project.run()
-    first = project.submission()
+    first, model = project.submission(), project.model()
     project.run("train", *member_settings(epochs=9), stop_after(monkeypatch, 2), expect=1)
     project.run("clean", "--unused")
-    assert project.weights()
+    assert model.exists()
     project.table("test")[5:].to_csv(project.table_path("test"), index=False)
     project.run("run", "--data", str(project.data.rename(project.folder / "other")))
     assert read_text_table(project.files("tiny.data.csv")[0]).equals(first)

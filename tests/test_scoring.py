@@ -9,16 +9,16 @@ from numpy.testing import assert_allclose
 from scipy.special import softmax
 from sklearn.metrics import f1_score, precision_recall_fscore_support
 
-from snakeclef.members import Outside
+from snakeclef.config.member import ExternalMember
+from snakeclef.config.recipe import PriorsConfig
 from snakeclef.scoring.analysis import by_species, least_sure_confidence
 from snakeclef.scoring.class_mix import Candidates, adapt
-from snakeclef.scoring.decisions import Decisions, Rule, expected_venom_costs
+from snakeclef.scoring.decisions import PostProcessing, Rule, expected_venom_costs
 from snakeclef.scoring.ensemble import combine
 from snakeclef.scoring.metrics import Tally, bootstrap, class_scores, venom_scores
 from snakeclef.scoring.observations import PARTS, TEST, Observations, Source
 from snakeclef.scoring.priors import Prior, count_observations
 from snakeclef.scoring.smoothing import Cells, Smoothing, log_likelihoods
-from snakeclef.settings import Priors
 from snakeclef.tables.scores import read_scores
 
 CLASSES = pd.Index(["3", "20", "100"])
@@ -37,7 +37,7 @@ RANGES = pd.DataFrame({"code": ["NA", "KM"], "class_id": ["20", "100"]})
 
 
 def prior(fields, without_fold=None, train=TRAIN, **settings):
-    return Prior.fit(count_observations(train, fields, RANGES), CLASSES, fields, Priors(**settings), without_fold)
+    return Prior.fit(count_observations(train, fields, RANGES), CLASSES, fields, PriorsConfig(**settings), without_fold)
 
 
 def source(member, **probabilities):
@@ -47,8 +47,8 @@ def source(member, **probabilities):
 def combined(rows, sources, prior, weights=None, **decisions):
     """rows: file_path, observation_id, and the prior's fields. By default, the paper's way."""
     photos = pd.DataFrame(rows, columns=["file_path", "observation_id", *prior.fields]).assign(fold=TEST, label=-1)
-    members = {one.member: Outside(scores="", weight=(weights or {}).get(one.member, 1)) for one in sources}
-    chosen = replace(Decisions.safe(members, list(prior.fields), Priors(kind="masks")), **decisions)
+    members = {one.member: ExternalMember(scores="", weight=(weights or {}).get(one.member, 1)) for one in sources}
+    chosen = replace(PostProcessing.untuned(members, list(prior.fields), PriorsConfig(kind="masks")), **decisions)
     return combine(Observations(photos, sources, {TEST: prior}), [chosen] * (PARTS + 1), Rule())
 
 
@@ -187,7 +187,7 @@ def rule_predictions(probabilities, sizes):
     rows = [(str(row), str(row)) for row in range(len(probabilities))]
     seen = source("m", **{path: values for (path, _), values in zip(rows, probabilities, strict=True)})
     trained = Prior(np.log(sizes, dtype=np.float32), {})
-    return combined(rows, [seen], trained, balance=1, bar=0.2, mix_power=1, mix_doubt=0).table["guess"].tolist()
+    return combined(rows, [seen], trained, balance=1, bar=0.2, mix_power=1, mix_doubt=0).table["prediction"].tolist()
 
 
 def test_macro_f1_gives_doubtful_rows_to_a_rare_class_that_the_argmax_would_miss():
@@ -216,7 +216,7 @@ def test_the_adapted_probabilities_are_those_of_the_true_mix():
 def test_the_decisions_of_an_export_of_0_1_0_load():
     stored = {"weights": {"m": 1.0}, "temperatures": {"m": 1.1}, "strengths": {}, "pooling": "logits", "sharpness": 1.2}
     stored |= {"correlation": 0.7, "frequency_power": 0.9, "bar": 0.2, "balance": 1}
-    assert asdict(Decisions(**stored)) == stored | {"mix_power": 1, "mix_doubt": 0}
+    assert asdict(PostProcessing(**stored)) == stored | {"mix_power": 1, "mix_doubt": 0}
 
 
 def test_the_interval_of_an_accuracy_is_the_binomials_and_pairing_narrows_it():

@@ -11,14 +11,14 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import snakeclef
-from helpers import CPU, machine, member_settings, read_text_table, tiny_model
+from helpers import CPU, machine, member_settings, read_text_table, tiny_config
 from snakeclef.cli import main
-from snakeclef.vision import blocks
-from snakeclef.vision.batching import Batching, Position, steps
-from snakeclef.vision.building import create_network, plain_head, restore, set_head
-from snakeclef.vision.learner import Learner
-from snakeclef.vision.losses import seesaw, soft_targets
-from snakeclef.vision.network import Trunk
+from snakeclef.vision.data.batching import Batching, Position, steps
+from snakeclef.vision.models import timm_patches as blocks
+from snakeclef.vision.models.building import create_network, plain_head, restore, set_head
+from snakeclef.vision.models.network import Trunk
+from snakeclef.vision.training.losses import seesaw, soft_targets
+from snakeclef.vision.training.trainer import Trainer
 
 SECOND = """
 [members.larger]
@@ -64,25 +64,25 @@ def test_skipping_takes_a_backbone_whose_tokens_are_half_precision():
 
 def train(model, photos=8):
     """The learner, and the head's weights after each step."""
-    learner, heads = Learner(create_network(model, 4, CPU), model, torch.ones(4), machine()), []
-    schedule = list(steps(photos, model.epochs, 0, Batching(1, 4, 1), 0, Position()))
+    trainer, heads = Trainer(create_network(model, 4, CPU), model, torch.ones(4), machine()), []
+    schedule = list(steps(photos, model.training.epochs, 0, Batching(1, 4, 1), 0, Position()))
     for number, step in enumerate(schedule, 1):
-        size = model.size
+        size = model.model.size
         batch = torch.randint(0, 255, (4, size, size, 3), dtype=torch.uint8), torch.arange(4), torch.ones(4)
-        learner.step(step, lambda batch=batch: batch, 1e-2)
-        heads.append(learner.network.backbone.head.weight.detach().clone())
-        learner.update_average(1 / len(schedule), number / len(schedule))
-    return learner, heads
+        trainer.step(step, lambda batch=batch: batch, 1e-2)
+        heads.append(trainer.network.backbone.head.weight.detach().clone())
+        trainer.update_average(1 / len(schedule), number / len(schedule))
+    return trainer, heads
 
 
 def test_training_ends_with_the_moving_average():
-    learner, (first, second, third, fourth) = train(tiny_model(averaging=0.5))
+    trainer, (first, second, third, fourth) = train(tiny_config(averaging=0.5))
     expected = (first + second) / 8 + third / 4 + fourth / 2
-    torch.testing.assert_close(learner.network.backbone.head.weight, expected)
+    torch.testing.assert_close(trainer.network.backbone.head.weight, expected)
 
 
 def test_only_the_layers_that_decay_barely_moves_are_frozen():
-    model = tiny_model(layer_decay=0.5, freeze_below=0.2)
+    model = tiny_config(layer_decay=0.5, freeze_below=0.2)
     before, after = create_network(model, 4, CPU).state_dict(), train(model)[0].network.state_dict()
     moved = {".".join(name.split(".")[1:3]) for name in before if not torch.equal(before[name], after[name])}
     assert {name for name in moved if "blocks" in name} == {"blocks.4", "blocks.5"}  # at 1/4 and 1/2 of the rate
@@ -118,7 +118,8 @@ def test_a_member_starts_from_another_of_the_same_fold(project):
     recipe = project.folder / "tiny.toml"
     recipe.write_text(recipe.read_text() + SECOND)
     project.run()
-    larger, tiny = map(load_file, project.files("weights.safetensors"))
+    folders = [project.folder / "out" / model["folder"] for model in project.report()["models"]]
+    tiny, larger = (load_file(folder / "weights.safetensors") for folder in folders)
     assert (larger["backbone.pos_embed"].shape[1], tiny["backbone.pos_embed"].shape[1]) == (10, 5)
     torch.testing.assert_close(larger["backbone.head.weight"], tiny["backbone.head.weight"])
     assert "needs the same folds" in project.refusal("train", "--set", "members.tiny.folds=[]")
@@ -126,7 +127,7 @@ def test_a_member_starts_from_another_of_the_same_fold(project):
 
 
 def test_fine_tuning_starts_from_the_head_that_a_frozen_member_ends_with(project):
-    torch.save(create_network(tiny_model(), 6, CPU).backbone.state_dict(), project.folder / "start.pth")
+    torch.save(create_network(tiny_config(), 6, CPU).backbone.state_dict(), project.folder / "start.pth")
     shared = {"weights": str(project.folder / "start.pth"), "crop_fraction": 1, "epochs": 1, "min_lr": 0}
     project.run("train", *member_settings(frozen=True, **shared), out="frozen")
     project.run("train", *member_settings(base_lr=1e-9, head_last=False, **shared))
@@ -141,7 +142,6 @@ def test_the_last_head_is_the_penalised_optimum_near_the_trained_one(project):
         "backbone.head.weight",
         "backbone.head.bias",
     }
-    assert not project.files("features")
 
     network = timm.create_model("test_vit", img_size=32, num_classes=6).eval()
     network.load_state_dict({key.removeprefix("backbone."): value for key, value in refitted.items()})
@@ -173,7 +173,7 @@ def test_the_last_head_is_the_penalised_optimum_near_the_trained_one(project):
     ],
 )
 def test_a_fitted_head_goes_only_where_it_gives_its_own_logits(backbone, is_plain, takes_one):
-    network = create_network(tiny_model(backbone=backbone, size=224), 6, CPU).eval()
+    network = create_network(tiny_config(backbone=backbone, size=224), 6, CPU).eval()
     for name, buffer in network.named_buffers():
         if name.endswith("running_mean"):
             buffer.add_(0.5)
@@ -210,7 +210,7 @@ def test_a_refitted_seesaw_head_keeps_half_of_the_class_frequencies(project):
 @pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize("pool", ["default", "mean"])
 def test_merging_tokens_changes_nothing_where_each_has_a_twin(pool, fused):
-    model = tiny_model(size=64, pool=pool, merge_tokens=True)
+    model = tiny_config(size=64, pool=pool, merge_tokens=True)
     stock = create_network(model, 6, CPU).eval()
     for weight in stock.parameters():
         weight.data.normal_(std=0.3)

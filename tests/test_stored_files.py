@@ -9,30 +9,41 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from helpers import CPU, member_settings, photos, read_text_table, tiny_model
-from snakeclef import artifacts, members
+from helpers import CPU, member_settings, photos, read_text_table, tiny_config
+from snakeclef import artifacts
 from snakeclef.cli import main
-from snakeclef.members import Model
-from snakeclef.stages.migration import sampled_digest
-from snakeclef.vision.building import create_network
+from snakeclef.config import keys
+from snakeclef.config import member as members
+from snakeclef.config.member import MemberConfig
+from snakeclef.runtime.migration import sampled_digest
+from snakeclef.vision.models.building import create_network
 
 
-def test_a_changed_default_changes_the_key_and_spelling_one_out_does_not():
-    class WithAnotherDefault(Model):
-        weight_decay: float = 0.1
+def test_a_changed_default_changes_the_key(monkeypatch):
+    def keyed(**settings):
+        return keys.step_settings(MemberConfig(backbone="resnet18", **settings), "fine-tune")
 
-    settings = Model(backbone="resnet18").training_settings()
-    assert WithAnotherDefault(backbone="resnet18").training_settings() == settings | {"weight_decay": 0.1}
-    assert WithAnotherDefault(backbone="resnet18", weight_decay=0.05).training_settings() == settings
+    before = keyed()
+    monkeypatch.setattr(members.TrainingConfig.model_fields["weight_decay"], "default", 0.1)
+    try:
+        for config in (members.TrainingConfig, MemberConfig):
+            config.model_rebuild(force=True)
+        assert keyed() == before | {"weight_decay": 0.1}
+        assert keyed(weight_decay=0.05) == before
+    finally:
+        monkeypatch.undo()
+        for config in (members.TrainingConfig, MemberConfig):
+            config.model_rebuild(force=True)
 
 
 def test_every_unkeyed_value_is_of_a_setting():
-    assert set(members.UNKEYED_VALUES) < {*Model.model_fields, *(f"pim.{name}" for name in members.Pim.model_fields)}
+    settings = MemberConfig(backbone="resnet18").model_dump()
+    assert set(keys.UNKEYED_VALUES) < {*settings, *(f"pim.{name}" for name in settings["pim"])}
 
 
 @pytest.mark.parametrize("source", ["weights", "local-dir"])
 def test_any_change_to_a_local_checkpoint_gives_new_features_and_weights(project, source):
-    state = create_network(tiny_model(), 6, CPU).backbone.state_dict() | {"decoder": torch.zeros(2**23)}
+    state = create_network(tiny_config(), 6, CPU).backbone.state_dict() | {"decoder": torch.zeros(2**23)}
     (folder := project.folder / "start").mkdir()
     config = {"architecture": "test_vit", "num_classes": 6, "pretrained_cfg": {"classifier": "head"}}
     (folder / "config.json").write_text(json.dumps(config))
@@ -55,7 +66,7 @@ def test_a_large_file_that_is_damaged_in_place_is_noticed(project, monkeypatch):
     monkeypatch.setattr(artifacts, "REHASH_BYTES", 1000)
     project.run()
     project.run("status", "--check")
-    (path,) = project.files("weights.safetensors")
+    path = project.model()
     path.write_bytes(path.read_bytes()[:-4000] + bytes(4000))
     assert "Not trained" in project.refusal("predict")
 
@@ -157,11 +168,11 @@ def test_a_cut_record_stops_clean_before_it_deletes_a_model(project):
     project.files("recipe.json")[0].write_text('{"format": 1, "sett')
     project.run("clean")
     assert "recipe.json is damaged" in project.refusal("clean", "--unused")
-    assert project.weights()
+    assert project.files("weights.safetensors")
 
 
 def test_no_cut_file_gives_a_traceback_or_another_result(project):
-    torch.save(create_network(tiny_model(), 6, CPU).backbone.state_dict(), project.folder / "start.pth")
+    torch.save(create_network(tiny_config(), 6, CPU).backbone.state_dict(), project.folder / "start.pth")
     flags = member_settings(
         frozen=True, tuned_blocks=1, epochs=1, views="centre", weights=str(project.folder / "start.pth")
     )

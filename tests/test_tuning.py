@@ -10,17 +10,17 @@ from scipy.optimize import approx_fprime
 from sklearn.metrics import f1_score
 
 from helpers import member_settings
-from snakeclef.members import Model, Outside
+from snakeclef.config.member import ExternalMember, MemberConfig
+from snakeclef.config.recipe import PriorsConfig
 from snakeclef.scoring import tuning
 from snakeclef.scoring.class_mix import Candidates
-from snakeclef.scoring.decisions import Decisions, Rule
+from snakeclef.scoring.decisions import PostProcessing, Rule
 from snakeclef.scoring.ensemble import combine
 from snakeclef.scoring.macro_f1 import best_for_macro_f1
 from snakeclef.scoring.metrics import Tally, venom_scores
 from snakeclef.scoring.observations import PARTS, TEST, Observations, Source
 from snakeclef.scoring.priors import Prior, count_observations
-from snakeclef.settings import Priors
-from snakeclef.vision.losses import elal_shift
+from snakeclef.vision.training.losses import elal_shift
 
 NO_RANGES = pd.DataFrame({"code": [], "class_id": []})
 
@@ -42,8 +42,10 @@ def simulated(seed, count=3000, classes=20, fields=("place",), values=8, informa
     logits = [1.5 * scale * seen if scale else rng.normal(size=seen.shape) for scale in scales]
     sources = [Source.in_memory(f"m{n}", photos["file_path"], values.astype("f4")) for n, values in enumerate(logits)]
     counts = count_observations(photos, fields, NO_RANGES)
-    priors = {fold: Prior.fit(counts, pd.RangeIndex(classes), fields, Priors(), fold) for fold in range(TEST, 5)}
-    safe = Decisions.safe({source.member: Outside(scores="") for source in sources}, fields, Priors())
+    priors = {fold: Prior.fit(counts, pd.RangeIndex(classes), fields, PriorsConfig(), fold) for fold in range(TEST, 5)}
+    safe = PostProcessing.untuned(
+        {source.member: ExternalMember(scores="") for source in sources}, fields, PriorsConfig()
+    )
     return Observations(photos, sources, priors), safe
 
 
@@ -53,7 +55,7 @@ def tuned(observations, safe):
 
 def macro_f1(observations, decisions):
     table = combine(observations, decisions, Rule()).table
-    return Tally.of(table["label"].to_numpy(), table["guess"].to_numpy()).macro_f1()
+    return Tally.of(table["label"].to_numpy(), table["prediction"].to_numpy()).macro_f1()
 
 
 def test_tuning_finds_the_true_settings():
@@ -117,7 +119,9 @@ def test_the_venom_rule_lowers_track_2_on_held_out_rows(seed):
     observations, safe = simulated(seed, fields=())
     decisions, venomous = tuned(observations, safe), np.arange(20) % 4 == 1
     tables = [combine(observations, decisions, Rule(name, venomous)).table for name in ("venom-cost", "accuracy")]
-    careful, plain = (venom_scores(rows["label"].to_numpy(), rows["guess"].to_numpy(), venomous) for rows in tables)
+    careful, plain = (
+        venom_scores(rows["label"].to_numpy(), rows["prediction"].to_numpy(), venomous) for rows in tables
+    )
     assert careful["track2"] < plain["track2"]
 
 
@@ -125,7 +129,7 @@ def gain_over_argmax(observations, decisions, kept):
     """In points of macro F1, on a test of the photos that are `kept`."""
     test = replace(observations, photos=observations.photos[kept].assign(fold=TEST))
     result = combine(test, decisions, Rule())
-    predictions = result.table["guess"], result.probabilities.argmax(1)
+    predictions = result.table["prediction"], result.probabilities.argmax(1)
     ours, argmax = (f1_score(result.table["label"], theirs, average="macro") for theirs in predictions)
     return 100 * (ours - argmax)
 
@@ -137,7 +141,7 @@ def long_tails():
     for seed in range(4):
         train, safe = simulated(seed, classes=60)
         test = replace(simulated(10 + seed, classes=60)[0], priors=train.priors)
-        untuned = Decisions.safe({"m0": Model(backbone="none")}, ["place"], Priors())
+        untuned = PostProcessing.untuned({"m0": MemberConfig(backbone="none")}, ["place"], PriorsConfig())
         cases.append((test, {"tuned": tuned(train, safe), "untuned": [untuned] * (PARTS + 1)}))
     return cases
 
@@ -186,13 +190,13 @@ def test_a_folds_predictions_depend_on_no_label_of_its_own_and_on_no_test_row():
         priors={0: observations.priors[0], TEST: reversed_sizes},
     )
     after = combine(changed, decisions, Rule()).table.query("fold == 0")
-    assert after["guess"].tolist() == before["guess"].tolist()
+    assert after["prediction"].tolist() == before["prediction"].tolist()
 
 
 @pytest.mark.parametrize("power", [0, 1, 1.5])
 def test_a_fixed_frequency_power_fixes_nothing_else(power):
     observations, safe = simulated(0, classes=60)
-    fixed = Decisions.safe({"m0": Outside(scores="")}, ["place"], Priors(frequency_power=power))
+    fixed = PostProcessing.untuned({"m0": ExternalMember(scores="")}, ["place"], PriorsConfig(frequency_power=power))
     decisions, free = tuning.tune(tuning.draw_sample(observations), fixed, fit_powers=False), tuned(observations, safe)
     test = replace(simulated(1, classes=60)[0], priors=observations.priors)
     assert gain_over_argmax(test, decisions, test.photos["label"] < 18) > 5
@@ -201,8 +205,8 @@ def test_a_fixed_frequency_power_fixes_nothing_else(power):
 
 
 def untuned_power(sizes, **settings):
-    members = {"m": Model(backbone="none", **settings)}
-    return Decisions.safe(members, [], Priors(), {"m": np.array(sizes)}).frequency_power
+    members = {"m": MemberConfig(backbone="none", **settings)}
+    return PostProcessing.untuned(members, [], PriorsConfig(), {"m": np.array(sizes)}).frequency_power
 
 
 @pytest.mark.parametrize("tau", [0.5, 1, 2])
@@ -224,7 +228,7 @@ def test_a_member_with_beta_0_gets_the_power_of_cross_entropy(project):
 
 def test_a_large_tau_is_not_cut_off_by_tuning():
     observations, _ = simulated(0, 6, classes=3)
-    safe = Decisions.safe({"m0": Model(backbone="none", tau=3)}, ["place"], Priors())
+    safe = PostProcessing.untuned({"m0": MemberConfig(backbone="none", tau=3)}, ["place"], PriorsConfig())
     assert tuned(observations, safe)[-1].frequency_power == pytest.approx(3, abs=0.3)
 
 

@@ -1,6 +1,7 @@
 """The calls for a notebook. Each imports what it needs, so that the command line starts at once."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -9,7 +10,7 @@ from snakeclef.workspace import Location
 if TYPE_CHECKING:
     import pandas as pd
 
-    from snakeclef.stages.identify import Identifier
+    from snakeclef.deploy.identify import Identifier
 
 
 def run(
@@ -28,32 +29,32 @@ def run(
 
     import pandas as pd
 
-    from snakeclef.recipe import as_overrides
-    from snakeclef.stages.opening import open_run
-    from snakeclef.stages.sequence import STAGES, run_stages
+    from snakeclef.config.loading import as_overrides
+    from snakeclef.pipeline import Pipeline
+    from snakeclef.runtime.context import open_context
 
     stages = [redo] if isinstance(redo, str) else redo
-    opened = open_run(
+    context = open_context(
         Path(data) if data else None, str(recipe) if recipe else None, Path(out), as_overrides(set), stages
     )
-    run_stages(opened, list(STAGES))
+    pipeline = Pipeline(context)
+    pipeline.run()
     if export:
-        from snakeclef.stages.export import export as write_export
+        from snakeclef.deploy.export import export as write_export
 
-        opened.redo.clear()
-        write_export(opened, Path(export))
-    form = opened.dataset.submission
+        write_export(Pipeline(replace(context, redo=())), Path(export))
+    form, files = pipeline.dataset.submission, pipeline.submit.files
     submission = pd.DataFrame(columns=list(form.header))
     if len(form.ids):
         text = dict.fromkeys(form.header[: 2 if len(form.header) == 2 else 1], str)
-        submission = pd.read_csv(opened.submission_csv, dtype=text, keep_default_na=False)
-    submission.attrs["report"] = json.loads(opened.report_files["json"].read_bytes())
+        submission = pd.read_csv(files["csv"], dtype=text, keep_default_na=False)
+    submission.attrs["report"] = json.loads(files["json"].read_bytes())
     return submission
 
 
 def load(folder: Location) -> "Identifier":
     """The model that `snakeclef export` wrote to `folder`. Its `identify` names the species in photos."""
-    from snakeclef.stages.exported import Exported
-    from snakeclef.stages.identify import Identifier
+    from snakeclef.deploy.bundle import Bundle
+    from snakeclef.deploy.identify import Identifier
 
-    return Identifier(Exported.open(Path(folder)))
+    return Identifier(Bundle.open(Path(folder)))

@@ -1,5 +1,6 @@
 """Staleness is computed: each artifact's manifest records what it was made from, and by which source."""
 
+import ast
 import hashlib
 import json
 import os
@@ -19,7 +20,12 @@ FORMAT = 1
 PACKAGE = Path(__file__).parent
 # A larger file is hashed again only when its size or times change, so that a rerun with nothing to do is quick.
 REHASH_BYTES = 2**24
-ALSO_COSTLY = ("imaging.py", "members.py", "scoring/heads.py", "stages/training.py", "stages/predicting.py")
+# The code behind weights and logits.
+COSTLY_CODE = (
+    "imaging.py", "config/member.py", "stages/train.py", "stages/predict.py", "vision/*.py", "vision/data/*.py",
+    "vision/models/*.py", "vision/pim/*.py", "vision/training/*.py",
+    "vision/inference/forward.py", "vision/inference/logits.py", "vision/inference/tta.py",
+)  # fmt: skip
 
 State = Literal["up to date", "not made", "inputs changed", "code changed", "to be redone"]
 
@@ -52,11 +58,21 @@ def cached_digest(path: Path, memo: Path) -> str:
 
 @cache
 def source_digest(costly: bool) -> str:
-    """The code behind weights and logits (`costly`), or behind everything else."""
-    vision = set(PACKAGE.glob("vision/**/*.py"))
-    pixels = {*vision, *(PACKAGE / name for name in ALSO_COSTLY)}
-    files = pixels if costly else {*PACKAGE.rglob("*.py"), *PACKAGE.rglob("*.jinja")} - vision
-    return fingerprint([file_digest(file) for file in sorted(files)])
+    """Of the code behind weights and logits (`costly`), or of all the code."""
+    if not costly:
+        return fingerprint([file_digest(file) for file in sorted([*PACKAGE.rglob("*.py"), *PACKAGE.rglob("*.jinja")])])
+    return fingerprint([_without_comments(file) for pattern in COSTLY_CODE for file in sorted(PACKAGE.glob(pattern))])
+
+
+def _without_comments(file: Path) -> str:
+    """Docstrings and formatting go too."""
+    tree = ast.parse(file.read_bytes())
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):
+            node.body = [
+                line for line in node.body if not (isinstance(line, ast.Expr) and isinstance(line.value, ast.Constant))
+            ]
+    return ast.unparse(tree)
 
 
 def check_format(version: object, path: Path, newest: int = FORMAT) -> None:
@@ -70,6 +86,10 @@ class Artifact:
     key: str  # a fingerprint of the inputs and of the settings that they depend on
     files: tuple[Path, ...]
     costly: bool = False
+
+    @property
+    def folder(self) -> Path:
+        return self.manifest_path.parent
 
     @property
     def redo_mark(self) -> Path:
@@ -129,4 +149,4 @@ class Artifact:
         return cached_digest(file, self.manifest_path.with_name(f".{file.name}.digest"))
 
     def _name(self, file: Path) -> str:
-        return os.path.relpath(file, self.manifest_path.parent)
+        return os.path.relpath(file, self.folder)

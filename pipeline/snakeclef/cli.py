@@ -4,9 +4,10 @@ import os
 import sys
 import time
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
 
-from snakeclef.commands import create_parser
+from snakeclef.commands.parser import create_parser
 from snakeclef.console import is_first_rank, under_torchrun
 from snakeclef.errors import RunError, Stopped
 from snakeclef.stopping import interrupting_on_sigterm
@@ -15,11 +16,16 @@ from snakeclef.stopping import interrupting_on_sigterm
 SYSTEM_FAILURES = {
     "No space left": "The disk is full: make room.",
     "Disk quota exceeded": "The disk quota is used up: make room.",
-    "CUDA out of memory": "A card is full: free it, or choose a smaller size or backbone.",
+    "CUDA out of memory": "A GPU is out of memory: free it, or choose a smaller size or backbone.",
     "closed by peer": "Another rank has stopped: see its message.",
     ": Broken pipe": "Another rank has stopped: see its message.",
     "reset by peer": "Another rank has stopped: see its message.",
 }
+
+
+def run_script(method: Callable[[Any], object]) -> NoReturn:
+    """Give a stage's method its inputs, from the flags and from the stages before it."""
+    sys.exit(main([method.__name__, *sys.argv[1:]]))
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -20,10 +20,10 @@ class Stopped(RunError):
         super().__init__("Stopped, and progress is saved. Run the same command to go on.")
 
 
-class CardIsFull(RunError):
+class OutOfGpuMemory(RunError):
     def __init__(self) -> None:
         super().__init__(
-            "A card ran out of memory. The same command goes on from the checkpoint, with a smaller batch a card."
+            "A GPU ran out of memory. The same command goes on from the checkpoint, with a smaller micro-batch."
         )
 
 

@@ -40,25 +40,12 @@ def open_photo(content: bytes) -> Image.Image:
     return photo
 
 
-def decode(content: bytes, least_side: int | None = None, lazily: bool = False) -> Image.Image:
-    """An upright 8-bit RGB photo. With `least_side`, a JPEG may be decoded smaller, but not below that.
-
-    `lazily` leaves a JPEG that needs no change undecoded until its pixels are read, for `crop`.
-    """
+def decode(content: bytes, least_side: int | None = None) -> Image.Image:
+    """An upright 8-bit RGB photo. With `least_side`, a JPEG may be decoded smaller, but not below that."""
     photo = open_photo(content)
     if least_side:
         photo.draft(None, (least_side, least_side))
-    is_plain = photo.format == "JPEG" and photo.mode == "RGB"
-    if lazily and is_plain and _orientation(photo) == 1:
-        return photo
     return _upright_rgb(photo)
-
-
-def _orientation(photo: Image.Image) -> object:
-    try:
-        return photo.getexif().get(Tag.Orientation, 1)
-    except Exception:  # Pillow raises many kinds of error on damaged EXIF.
-        return 1
 
 
 def _upright_rgb(photo: Image.Image) -> Image.Image:
@@ -96,14 +83,6 @@ def _eight_bit_grey(photo: Image.Image) -> Image.Image:
         grey = np.rint((levels.astype(np.float32) - black) * (255 / (max(most, 0) - black)))
     grey = grey.clip(0, 255).astype(np.uint8)
     return Image.fromarray(255 - grey if tags.get(Tag.PhotometricInterpretation) == WHITE_IS_ZERO else grey)
-
-
-def crop(photo: Image.Image, left: int, top: int, right: int, bottom: int) -> Image.Image:
-    """A JPEG that is not yet decoded is spoilt: its rows below the crop never are."""
-    if isinstance(photo, JpegImageFile) and photo.tile:
-        photo._size = photo.width, bottom
-        photo.tile = [photo.tile[0]._replace(extents=(0, 0, *photo.size))]
-    return photo.crop((left, top, right, bottom))
 
 
 def looks_like_a_photo(path: Path) -> bool:

@@ -1,14 +1,14 @@
 """What is chosen after the logits, and the rule that turns probabilities into an answer."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Literal, Self
+from dataclasses import asdict, dataclass, replace
+from typing import Any, Literal, Self
 
 import numpy as np
 
-from snakeclef.members import Model, Outside
+from snakeclef.config.member import ExternalMember, LossConfig, MemberConfig
+from snakeclef.config.recipe import Objective, PriorsConfig
 from snakeclef.scoring.metrics import VENOM_COSTS
-from snakeclef.settings import Objective, Priors
 
 Column = float | np.ndarray  # one value, or [observations, 1]
 # The power of class size that makes a member's logits a posterior. ELAL's follows from its settings.
@@ -16,11 +16,11 @@ POWER_BY_LOSS = {"cross-entropy": 0.0, "seesaw": 0.5, "unknown": 0.5}
 # How far that power may be off before it is tuned. Even with a known loss, an untuned temperature has that effect.
 DOUBT_BY_LOSS = {"elal": 0.25, "cross-entropy": 0.25, "seesaw": 0.5, "unknown": 0.5}
 # From ELAL's default β upwards, the loss is taken as logit adjustment.
-ADJUSTMENT_BETA: float = Model.model_fields["beta"].default
+ADJUSTMENT_BETA: float = LossConfig().beta
 
 
 @dataclass(frozen=True)
-class Decisions:
+class PostProcessing:
     """log p = sharpness · effective photos · pooled evidence + Σ strength · prior + frequency_power · log size."""
 
     weights: dict[str, float]  # by member
@@ -37,11 +37,11 @@ class Decisions:
     bar: float = 0  # unused, but exports of 0.1.0 store it
 
     @classmethod
-    def safe(
+    def untuned(
         cls,
-        members: Mapping[str, Model | Outside],
+        members: Mapping[str, MemberConfig | ExternalMember],
         fields: Sequence[str],
-        priors: Priors,
+        priors: PriorsConfig,
         class_sizes: Mapping[str, np.ndarray] | None = None,
     ) -> Self:
         """What holds with no held-out rows, and what tuning shrinks towards. With masks, the paper's.
@@ -61,8 +61,16 @@ class Decisions:
         if priors.frequency_power is not None:
             return safe.at_power(priors.frequency_power)
         # Until tuning says otherwise, external predictions are taken as they are: alone, they give their own argmax.
-        external = sum(weights[name] for name, member in members.items() if isinstance(member, Outside))
+        external = sum(weights[name] for name, member in members.items() if isinstance(member, ExternalMember))
         return safe.at_power(power - external * POWER_BY_LOSS["unknown"])
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> Self:
+        return cls(**stored)
+
+    def as_json(self) -> dict[str, Any]:
+        """As reports and exports store it."""
+        return asdict(self)
 
     def at_power(self, power: float) -> Self:
         """With another frequency power, which moves the class mix that the probabilities assume."""
@@ -72,23 +80,23 @@ class Decisions:
         return replace(self, frequency_power=self.frequency_power + (1 - self.mix_power), mix_power=1)
 
 
-def _loss(member: Model | Outside) -> str:
-    return "unknown" if isinstance(member, Outside) else member.loss
+def _loss(member: MemberConfig | ExternalMember) -> str:
+    return "unknown" if isinstance(member, ExternalMember) else member.criterion.loss
 
 
-def _posterior_power(member: Model | Outside, class_sizes: np.ndarray | None) -> float:
+def _posterior_power(member: MemberConfig | ExternalMember, class_sizes: np.ndarray | None) -> float:
     """ELAL takes τ · log(1 - β^size) out of the logits. The power is the slope of that against log size."""
-    if isinstance(member, Outside) or member.loss != "elal":
+    if isinstance(member, ExternalMember) or member.criterion.loss != "elal":
         return POWER_BY_LOSS[_loss(member)]
-    if member.beta >= ADJUSTMENT_BETA:
-        return member.tau
-    if member.beta == 0:
+    if member.criterion.beta >= ADJUSTMENT_BETA:
+        return member.criterion.tau
+    if member.criterion.beta == 0:
         return POWER_BY_LOSS["cross-entropy"]
     assert class_sizes is not None
     sizes = class_sizes.clip(min=1).astype(float)
     if sizes.min() == sizes.max():  # A slope needs two sizes.
         sizes = sizes[0] + np.arange(2)
-    return member.tau * float(np.polyfit(np.log(sizes), np.log1p(-(member.beta**sizes)), 1)[0])
+    return member.criterion.tau * float(np.polyfit(np.log(sizes), np.log1p(-(member.criterion.beta**sizes)), 1)[0])
 
 
 def effective_photos(photos: np.ndarray, correlation: Column) -> np.ndarray:

@@ -7,14 +7,14 @@ import numpy as np
 import pandas as pd
 
 from snakeclef.scoring.class_mix import Candidates
-from snakeclef.scoring.decisions import Decisions, Rule, effective_photos
+from snakeclef.scoring.decisions import PostProcessing, Rule, effective_photos
 from snakeclef.scoring.macro_f1 import best_for_macro_f1
 from snakeclef.scoring.observations import ROWS_IN_CACHE, TEST, Observations
 
 # exp(-60) is above zero in float32, so no member can veto a class.
 LOGIT_RANGE = 60
 # Reads one value of the decisions for each observation: [observations, 1].
-Setting = Callable[[Callable[[Decisions], float]], np.ndarray]
+Setting = Callable[[Callable[[PostProcessing], float]], np.ndarray]
 
 
 def below_top(logits: np.ndarray) -> np.ndarray:
@@ -31,25 +31,25 @@ def softmax(logits: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Ensemble:
-    # The observations' table, with how many `members` saw a photo of it, the `guess` and its `confidence`.
+    # The observations' table, with how many `members` saw a photo of it, the `prediction` and its `confidence`.
     table: pd.DataFrame
     probabilities: np.ndarray  # [observations, classes]
     # For held-out observations, the answer from the photos and then after each further step: [observations].
     steps: dict[str, np.ndarray]
     # Each member's own answer for each photo, before any prior: [photos], and -1 where it has none.
-    photo_guesses: dict[str, np.ndarray]
+    photo_predictions: dict[str, np.ndarray]
 
 
-def combine(observations: Observations, by_part: Sequence[Decisions], rule: Rule) -> Ensemble:
+def combine(observations: Observations, by_part: Sequence[PostProcessing], rule: Rule) -> Ensemble:
     """Each observation is answered with the decisions of its part."""
     table = observations.table
 
-    def setting(read: Callable[[Decisions], float]) -> np.ndarray:
+    def setting(read: Callable[[PostProcessing], float]) -> np.ndarray:
         """[observations, 1]."""
         return np.array([read(decisions) for decisions in by_part], np.float32)[table["part"].to_numpy(), None]
 
     as_probabilities = setting(lambda chosen: chosen.pooling == "probabilities")[:, 0] > 0
-    total, photos, photo_guesses = _pool(observations, setting, as_probabilities)
+    total, photos, photo_predictions = _pool(observations, setting, as_probabilities)
     photos = photos.astype(np.float32)[:, None]
     worth = effective_photos(photos, setting(lambda chosen: chosen.correlation))
     worth *= setting(lambda chosen: chosen.sharpness)
@@ -79,8 +79,8 @@ def combine(observations: Observations, by_part: Sequence[Decisions], rule: Rule
             together = np.flatnonzero(uses_rule & (table["fold"] == fold))
             guess[together] = _for_macro_f1(observations, setting, total, together)
     members = sum(np.bincount(observations.of_photo, count) > 0 for count in observations.models.values())
-    table = table.assign(members=members, guess=guess, confidence=total[np.arange(len(table)), guess])
-    return Ensemble(table, total, steps | {"+ frequency, objective": guess}, photo_guesses)
+    table = table.assign(members=members, prediction=guess, confidence=total[np.arange(len(table)), guess])
+    return Ensemble(table, total, steps | {"+ frequency, objective": guess}, photo_predictions)
 
 
 def _for_macro_f1(

@@ -7,9 +7,9 @@ from typing import Self
 import numpy as np
 import pandas as pd
 
+from snakeclef.config.recipe import PriorsConfig
 from snakeclef.errors import InputError
 from snakeclef.scoring.smoothing import log_likelihoods
-from snakeclef.settings import Priors
 from snakeclef.tables.reading import UNKNOWN, places
 
 EVERYWHERE = ""  # the field and value under which each class's size is counted
@@ -66,7 +66,7 @@ class Prior:
         counts: pd.DataFrame,
         classes: pd.Index,
         fields: Sequence[str],
-        settings: Priors,
+        settings: PriorsConfig,
         without_fold: int | None = None,
     ) -> Self:
         left_out = [without_fold] * (without_fold is not None) + [LISTED] * (not settings.iso_mapping)
@@ -81,7 +81,7 @@ class Prior:
         return cls((log_sizes - log_sizes.mean()).astype(np.float32), fitted)
 
 
-def _field(counts: pd.DataFrame, within: str | None, classes: int, settings: Priors) -> Field:
+def _field(counts: pd.DataFrame, within: str | None, classes: int, settings: PriorsConfig) -> Field:
     unknown, counts = counts[counts["value"] == UNKNOWN], counts[counts["value"] != UNKNOWN]
     rows, keys = pd.factorize(counts["within"] + "/" + counts["value"] if within else counts["value"])
     if len(keys) * classes > MAX_CELLS:

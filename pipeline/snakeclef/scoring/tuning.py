@@ -1,13 +1,15 @@
 """Fit the decisions on held-out observations, with a pull towards the safe ones that fades as rows grow."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 import pandas as pd
 
-from snakeclef.scoring.decisions import Decisions, effective_photos
+from snakeclef.config.member import ExternalMember, MemberConfig
+from snakeclef.config.recipe import Recipe
+from snakeclef.scoring.decisions import PostProcessing, effective_photos
 from snakeclef.scoring.ensemble import below_top, softmax
 from snakeclef.scoring.observations import PARTS, TEST, Observations, Source
 
@@ -45,7 +47,32 @@ def draw_sample(observations: Observations) -> Observations | None:
     return replace(sample, sources=sources) if len(rows) else None
 
 
-def tune(sample: Observations | None, safe: Decisions, fit_powers: bool = True) -> list[Decisions]:
+def fit_post_processing(
+    sample: Observations | None,
+    recipe: Recipe,
+    members: Mapping[str, MemberConfig | ExternalMember],
+    fields: Sequence[str],
+    class_sizes: Mapping[str, np.ndarray],
+) -> list[PostProcessing]:
+    """For each part of the validation observations, and last for the test."""
+
+    def untuned(names: Iterable[str]) -> PostProcessing:
+        return PostProcessing.untuned({name: members[name] for name in names}, fields, recipe.priors, class_sizes)
+
+    start = replace(untuned(members), balance=1) if recipe.names_objective else untuned(members)
+    if not recipe.tunes:
+        return [start] * (PARTS + 1)
+    *parts, test = tune(sample, start, fit_powers=recipe.priors.frequency_power is None)
+    if sample is None or recipe.priors.frequency_power is not None:
+        return [*parts, test]
+    # The fitted power suits the losses of the members that had validation rows. Any other member brings its own.
+    assumed = untuned(sample.models).at_training_mix().frequency_power
+    others = [name for name in members if name not in sample.models]
+    change = sum(test.weights[name] * (untuned([name]).frequency_power - assumed) for name in others)
+    return [*parts, replace(test, frequency_power=test.frequency_power + change)]
+
+
+def tune(sample: Observations | None, safe: PostProcessing, fit_powers: bool = True) -> list[PostProcessing]:
     """For each part, what the other parts chose. The last, for the test, is chosen by all."""
     if sample is None:
         return [safe] * (PARTS + 1)
@@ -68,7 +95,7 @@ class _Shortlists:
     evidence: np.ndarray  # [1 + fields, observations, candidates]: log class size, then each prior
 
     @classmethod
-    def of(cls, sample: Observations, safe: Decisions) -> Self:
+    def of(cls, sample: Observations, safe: PostProcessing) -> Self:
         count, photos = min(CANDIDATES, sample.classes), np.bincount(sample.of_photo)
         total = np.zeros((len(sample.photos), sample.classes), np.float32)
         for member in sample.models:
@@ -97,7 +124,7 @@ class _Shortlists:
     def hits(self) -> np.ndarray:
         return np.asarray(self.classes == self.truth[:, None])
 
-    def pooled(self, chosen: Decisions) -> np.ndarray:
+    def pooled(self, chosen: PostProcessing) -> np.ndarray:
         """[members, observations, candidates]."""
         cooled = [logits / np.float32(chosen.temperatures[member]) for member, logits in self.logits.items()]
         softened = map(softmax, cooled) if chosen.pooling == "probabilities" else cooled
@@ -111,7 +138,7 @@ def _mean_by_observation(values: np.ndarray, photos: np.ndarray) -> np.ndarray:
     return np.asarray(csr_array((shares, np.arange(len(shares)), np.r_[0, photos.cumsum()])) @ values)
 
 
-def _fit(rows: _Shortlists, safe: Decisions) -> Decisions:
+def _fit(rows: _Shortlists, safe: PostProcessing) -> PostProcessing:
     listed = rows.where(rows.hits.sum(1) > 0)
     if not len(listed.truth):
         return safe
@@ -137,7 +164,7 @@ def _temperature(logits: np.ndarray, hits: np.ndarray) -> float:
 class _Model:
     """The formula of `Decisions` on shortlists, as a function of one vector, with its gradient."""
 
-    def __init__(self, rows: _Shortlists, start: Decisions) -> None:
+    def __init__(self, rows: _Shortlists, start: PostProcessing) -> None:
         self.rows, self.start, self.pooled, self.hits = rows, start, rows.pooled(start), rows.hits
         self.members, self.terms = list(rows.logits), len(rows.evidence)
         weights = np.log([start.weights[member] for member in self.members])
@@ -145,7 +172,7 @@ class _Model:
             np.log(start.sharpness), start.correlation, start.frequency_power, list(start.strengths.values()), weights
         ]
 
-    def fit(self) -> tuple[Decisions, float]:
+    def fit(self) -> tuple[PostProcessing, float]:
         start, fields = self.start, self.terms - 1
         kinds = ["sharpness", "correlation", "power", *["strength"] * fields, *["weight"] * len(self.members)]
         power = -1.0, max(2, start.frequency_power + 1)

@@ -1,1 +1,1 @@
-"""The stages. Each is one function from artifacts to artifacts, and does nothing when it is up to date."""
+"""The seven stages. Each file has a dataclass of the inputs with the output's key, and a function with the method."""

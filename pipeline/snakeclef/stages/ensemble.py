@@ -1,114 +1,159 @@
-"""Stage 6: priors and members become one row of probabilities, and one answer, for each observation."""
+"""Stage 6: priors and members become one row of probabilities, and one prediction, for each observation."""
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict
-from typing import Any
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
-from snakeclef.console import say
+from snakeclef.artifacts import REHASH_BYTES, Artifact, file_digest, fingerprint
+from snakeclef.config.member import ExternalMember, MemberConfig
+from snakeclef.config.recipe import Recipe
+from snakeclef.console import say, some
 from snakeclef.errors import InputError
-from snakeclef.members import Outside
-from snakeclef.scoring.decisions import Rule
+from snakeclef.reporting.validation import describe_scores, validation_scores
+from snakeclef.runtime.job import FoldJob
+from snakeclef.scoring.decisions import PostProcessing, Rule
 from snakeclef.scoring.ensemble import Ensemble, combine
 from snakeclef.scoring.leakage import looks_in_sample
-from snakeclef.scoring.metrics import bootstrap, class_scores, venom_scores
 from snakeclef.scoring.observations import TEST, Observations
-from snakeclef.scoring.tuning import draw_sample
-from snakeclef.stages.evidence import decide, gather, require_predictions
-from snakeclef.stages.run import Run
+from snakeclef.scoring.priors import Prior
+from snakeclef.scoring.sources import open_external, open_stored
+from snakeclef.scoring.tuning import draw_sample, fit_post_processing
+from snakeclef.tables.dataset import Dataset, table_digest
+from snakeclef.tables.folds import is_scored
+from snakeclef.tables.reading import places
 from snakeclef.tables.scores import Block, block_rows, read_small_table, write_scores
 
 
-def ensemble(run: Run) -> bool:
-    require_predictions(run)
-    if run.is_done("ensemble", run.ensemble):
-        return False
-    classes = run.dataset.classes
-    with run.ensemble.making() as manifest:
-        observations = gather(run, read_small_table(run.priors.files[0]), run.prior_fields)
-        sample = draw_sample(observations) if run.recipe.tunes else None
-        decisions = decide(run, sample, run.prior_fields)
-        manifest["decisions"] = asdict(decisions[-1]) | {"tuned_on": len(sample.table) if sample else 0}
-        del sample
-        result = combine(observations, decisions, Rule(run.recipe.decisions.objective, run.venomous))
-        _refuse_in_sample_predictions(run, observations, result)
+@dataclass(frozen=True)
+class EnsembleStage:
+    recipe: Recipe
+    members: dict[str, MemberConfig | ExternalMember]
+    jobs: list[FoldJob]
+    dataset: Dataset
+    dataset_key: str
+    train: pd.DataFrame
+    fields: list[str]
+    counts: Artifact
+    venomous: np.ndarray | None
+    folder: Path
+    validation_only: bool
+    redo: bool
 
-        table = result.table.assign(answer=classes[result.table["guess"]], class_id=classes[result.table["label"]])
-        keys = ["observation_id", "members", "answer", "confidence"]
-        test, held_out = table[table["fold"] == TEST], table[table["fold"] != TEST]
-        with ThreadPoolExecutor() as pool:  # Writing waits for the disk, and scoring does not.
-            written = [
-                pool.submit(write_scores, path, classes, _blocks(rows, result, classes))
-                for path, rows in zip(
-                    run.ensemble.files, (test[keys], held_out[[*keys, "fold", "class_id"]]), strict=True
-                )
-            ]
-            manifest["held_out"] = _held_out_scores(run, observations, result)
+    @cached_property
+    def output(self) -> Artifact:
+        logits = [(job.member, job.scores.digest()) for job in self.jobs], list(map(_stamp, self.external.values()))
+        weights = {name: member.weight for name, member in self.members.items()}
+        settings = self.recipe.model_dump(include={"priors", "decisions"}), self.recipe.names_objective, weights
+        rows = self.dataset_key, table_digest(self.train[["fold"]]), self.counts.key, self.counts.digest()
+        key = fingerprint(logits, settings, rows, None if self.venomous is None else self.venomous.tolist())
+        files = self.folder / "test.parquet", self.folder / "held_out.parquet"
+        return Artifact(self.folder / "ensemble.manifest.json", key, files)
+
+    @property
+    def external(self) -> dict[str, Path]:
+        return {name: member.scores for name, member in self.members.items() if isinstance(member, ExternalMember)}
+
+    @cached_property
+    def scored(self) -> pd.DataFrame:
+        return self.train[is_scored(self.train)]
+
+    @property
+    def rule(self) -> Rule:
+        return Rule(self.recipe.decisions.objective, self.venomous)
+
+    def observations(self, counts: pd.DataFrame) -> Observations:
+        """The labelled photos that have an out-of-fold prediction, and every test photo."""
+        dataset, max_absent = self.dataset, self.recipe.data.max_bad_photos
+        sources = [
+            open_stored(job.member, job.scores.files[0], job.classes) for job in self.jobs if len(job.to_predict)
+        ]
+        sources += [open_external(name, path, dataset, max_absent) for name, path in self.external.items()]
+        is_predicted = np.zeros(len(self.scored), bool)
+        for source in sources:
+            is_predicted |= places(self.scored["file_path"], source.file_paths) >= 0
+        test = dataset.test[:0] if self.validation_only else dataset.test
+        photos = pd.concat([self.scored[is_predicted], test.assign(fold=TEST)], ignore_index=True)
+        photos["label"] = dataset.classes.get_indexer(pd.Index(photos["class_id"]))
+        return Observations(photos, sources, self.priors_by_fold(counts, photos))
+
+    def priors_by_fold(self, counts: pd.DataFrame, photos: pd.DataFrame) -> dict[int, Prior]:
+        return {
+            fold: Prior.fit(
+                counts, self.dataset.classes, self.fields, self.recipe.priors, None if fold == TEST else fold
+            )
+            for fold in sorted({TEST, *photos["fold"].unique().tolist()})
+        }
+
+    def post_processing(self, sample: Observations | None) -> list[PostProcessing]:
+        class_sizes = {job.member: job.class_sizes[job.class_sizes > 0] for job in self.jobs}
+        return fit_post_processing(sample, self.recipe, self.members, self.fields, class_sizes)
+
+
+def ensemble(stage: EnsembleStage) -> bool:
+    if missing := [job.name for job in stage.jobs if not job.is_predicted()]:
+        raise InputError(f"No predictions for these settings and photos: {some(missing)}. Run train and predict first.")
+    if not stage.redo and stage.output.is_usable():
+        return False
+    with stage.output.making() as manifest, ThreadPoolExecutor() as pool:
+        # Join the members' logits to the photos, and smooth the counts into a prior for each fold.
+        observations = stage.observations(read_small_table(stage.counts.files[0]))
+
+        # Tune temperatures, weights and the priors' strengths by cross-validation. The last choice is the test's.
+        sample = draw_sample(observations) if stage.recipe.tunes else None
+        post_processing = stage.post_processing(sample)
+        manifest["decisions"] = post_processing[-1].as_json() | {"tuned_on": len(sample.table) if sample else 0}
+        del sample
+
+        # Average over members and photos, apply the priors, and choose each class by the objective.
+        result = combine(observations, post_processing, stage.rule)
+        _refuse_in_sample_predictions(stage.external, observations, result)
+
+        # Writing waits for the disk and scoring does not, so they overlap.
+        classes, is_test = stage.dataset.classes, result.table["fold"] == TEST
+        files = zip(stage.output.files, (True, False), strict=True)
+        written = [pool.submit(write_scores, path, classes, _blocks(result, classes, test)) for path, test in files]
+        scores = validation_scores(observations, result, stage.members, stage.venomous)
+        manifest["held_out"] = scores | {"unscored_photos": int((stage.train["fold"] >= 0).sum()) - len(stage.scored)}
+        manifest["test_observations_without_photos"] = int((result.table["members"][is_test] == 0).sum())
         for file in written:
             file.result()
-        manifest["held_out"]["unscored_photos"] = int((run.train["fold"] >= 0).sum()) - len(run.scored)
-        manifest["test_observations_without_photos"] = int((test["members"] == 0).sum())
-    say(_describe(manifest["held_out"], manifest["decisions"]["tuned_on"]))
+    say(describe_scores(manifest["held_out"]))
     return True
 
 
-def _refuse_in_sample_predictions(run: Run, observations: Observations, result: Ensemble) -> None:
+def _refuse_in_sample_predictions(external: dict[str, Path], observations: Observations, result: Ensemble) -> None:
     """They would take all the weight, and make the validation score a training score."""
-    for name, member in run.members.items():
-        if isinstance(member, Outside) and looks_in_sample(observations, name, result.photo_guesses[name]):
+    for name, path in external.items():
+        if looks_in_sample(observations, name, result.photo_predictions[name]):
             raise InputError(
-                f"{member.scores} is nearly always right on the labelled photos, and far less sure of the test photos, "
+                f"{path} is nearly always right on the labelled photos, and far less sure of the test photos, "
                 "as a model is that trained on them. Give out-of-fold predictions, or only the test photos' rows."
             )
 
 
-def _blocks(keys: pd.DataFrame, result: Ensemble, classes: pd.Index) -> Iterator[Block]:
-    """keys: consecutive rows of the result's table, where the held-out ones come before the test's."""
+def _blocks(result: Ensemble, classes: pd.Index, test: bool) -> Iterator[Block]:
+    """The test's rows or the validation rows. In the result's table, each kind is consecutive."""
+    table = result.table[(result.table["fold"] == TEST) == test]
+    table = table.assign(answer=classes[table["prediction"]], class_id=classes[table["label"]])
+    keys = table[["observation_id", "members", "answer", "confidence", *([] if test else ["fold", "class_id"])]]
     probabilities = result.probabilities[keys.index[0] if len(keys) else 0 :][: len(keys)]
     for start in range(0, max(1, len(keys)), block_rows(classes)):
         rows = slice(start, start + block_rows(classes))
         yield keys[rows], probabilities[rows]
 
 
-def _held_out_scores(run: Run, observations: Observations, result: Ensemble) -> dict[str, Any]:
-    """The ensemble is scored only where every member held the observation out."""
-    labels, is_held_out = observations.photos["label"].to_numpy(), observations.photos["fold"].to_numpy() != TEST
-    members: dict[str, dict[str, float] | None] = dict.fromkeys(run.members)
-    for member, guesses in result.photo_guesses.items():
-        if (rows := (guesses >= 0) & is_held_out).any():
-            members[member] = {"photos": int(rows.sum()), **class_scores(labels[rows], guesses[rows])}
-    common = result.table[(result.table["fold"] != TEST) & (result.table["members"] == len(members))]
-    if common.empty:
-        return {"ensemble": None, "steps": [], "members_by_photo_without_priors": members}
-    truth, guess = common["label"].to_numpy(), common["guess"].to_numpy()
-    whole: dict[str, Any] = {"observations": len(common), "folds": sorted(common["fold"].unique().tolist())}
-    whole |= class_scores(truth, guess) | ({} if run.venomous is None else venom_scores(truth, guess, run.venomous))
-    whole["macro_f1_interval"] = np.clip(bootstrap(truth, guess)[1:], 0, 1).tolist()
-    steps, before = list[dict[str, Any]](), None
-    for name, answers in result.steps.items():
-        after = answers[common.index]
-        gain = None if before is None else bootstrap(truth, after, before)._asdict()
-        steps.append({"step": name, **class_scores(truth, after), "gain": gain})
-        before = after
-    return {"ensemble": whole, "steps": steps, "members_by_photo_without_priors": members}
-
-
-def _describe(scores: dict[str, Any], tuned_on: int) -> str:
-    if whole := scores["ensemble"]:
-        line = "Held out: macro F1 {macro_f1:.3f} ({0:.3f} to {1:.3f}), accuracy {accuracy:.3f}"
-        line += ", Track 1 {track1}, Track 2 {track2}" * ("track1" in whole)
-        line += ", on {observations:,} observations" + ", cross-fitted" * bool(tuned_on)
-        lines = [line.format(*whole["macro_f1_interval"], **whole)]
-    else:
-        lines = ["Held out: no score for the ensemble, since no scored photo is held out by every member"]
-    if unscored := scores["unscored_photos"]:
-        lines.append(
-            f"  {unscored:,} photos are not scored, since a near-duplicate or their burst is in another fold. "
-            "A new split keeps them together, and retrains: --redo folds, without folds.file."
-        )
-    for member, alone in scores["members_by_photo_without_priors"].items():
-        lines += [f"  {member} alone, by photo, without priors: macro F1 {alone['macro_f1']:.3f}"] if alone else []
-    return "\n".join(lines)
+def _stamp(scores: Path) -> object:
+    """External predictions can be gigabytes, so only a small file is known by its content."""
+    if not scores.is_file():
+        return None
+    status = scores.stat()
+    return (
+        file_digest(scores)
+        if status.st_size < REHASH_BYTES
+        else (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    )

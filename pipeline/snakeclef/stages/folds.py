@@ -1,26 +1,25 @@
 """Stage 2: the split that every member shares. A photo keeps the fold that it was first given."""
 
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
+from snakeclef.artifacts import Artifact, fingerprint
+from snakeclef.config.recipe import FoldsConfig
 from snakeclef.console import say
 from snakeclef.errors import InputError
-from snakeclef.stages import migration
-from snakeclef.stages.run import Run
-from snakeclef.tables.folds import (
-    ALWAYS_TRAINS,
-    DECLARED_TIES,
-    DETECTED_TIES,
-    NEW,
-    assign_folds,
-    link_groups,
-    read_fold_table,
-    write_folds,
-)
+from snakeclef.runtime import migration
+from snakeclef.runtime.data_names import DataNames
+from snakeclef.tables import folds as split
+from snakeclef.tables.dataset import Dataset, table_digest
+from snakeclef.tables.folds import ALWAYS_TRAINS, DECLARED_TIES, DETECTED_TIES, NEW, assign_folds, link_groups
 from snakeclef.tables.reading import places
 from snakeclef.tables.scores import read_small_table, write_table
+from snakeclef.workspace import file_name
 
 # The history has every photo that ever had a fold. A photo that was never opened has the digest "".
 NO_HISTORY = pd.DataFrame({"file_path": [], "digest": [], "fold": []}).astype(
@@ -28,36 +27,68 @@ NO_HISTORY = pd.DataFrame({"file_path": [], "digest": [], "fold": []}).astype(
 )
 
 
-def folds(run: Run) -> bool:
-    if run.recipe.folds.file or run.is_done("folds", run.split):
+@dataclass(frozen=True)
+class FoldsStage:
+    dataset: Dataset
+    settings: FoldsConfig
+    names: DataNames
+    redo: bool
+
+    @property
+    def group_by(self) -> str:
+        return self.dataset.column(self.settings.group_by, "folds.group_by")
+
+    def path(self, data_name: str) -> Path:
+        name = f"{data_name}-{self.settings.count}fold-by-{file_name(self.group_by)}-seed{self.settings.seed}.csv"
+        return self.names.workspace.folds / name
+
+    @cached_property
+    def output(self) -> Artifact:
+        columns = dict.fromkeys(["file_path", "observation_id", "class_id", "in_val", *DETECTED_TIES, self.group_by])
+        key = fingerprint(table_digest(self.dataset.train[list(columns)]), self.settings.count, self.settings.seed)
+        path = self.path(self.names.name)
+        return Artifact(path.with_suffix(".manifest.json"), key, (path,))
+
+    @property
+    def file(self) -> Path:
+        return self.settings.file or self.path(self.names.name)
+
+    @cached_property
+    def train(self) -> pd.DataFrame:
+        """The usable training photos, with their folds."""
+        assigned = split.read_folds(self.file, self.dataset.train)
+        if self.settings.file:
+            audits = [self.names.workspace.audits / name for name in self.names.related]
+            assigned = migration.with_split_copies_training(assigned, self.dataset.train, audits)
+        train = self.dataset.train.assign(fold=assigned)
+        return train[train["usable"]]
+
+
+def folds(stage: FoldsStage) -> bool:
+    path, train, settings = stage.file, stage.dataset.train, stage.settings
+    if settings.file or (not stage.redo and stage.output.is_usable()):
         return False
-    path, train, settings = run.folds_file, run.dataset.train, run.recipe.folds
-    if path.exists() and run.split.manifest() and not run.split.is_intact(path) and "folds" not in run.redo:
-        raise InputError(
-            f"{path} has been edited. To train on it, rename it and pass --set folds.file=NEW_NAME. "
-            "To discard the edits, delete it."
-        )
-    history = NO_HISTORY if "folds" in run.redo else _read_history(run)
+    history = NO_HISTORY if stage.redo else _read_history(stage)
     opened = (train["short_side"] > 0).to_numpy()
     photos = train[["file_path"]].assign(digest=train["digest"].where(opened, ""))
     place = _places_in(history, photos)
     earlier = np.append(history["fold"].to_numpy(), NEW)[place]
 
     # Near-duplicates found among earlier photos move none of them, which would retrain every model. They go unscored.
-    ties = [*DECLARED_TIES, run.group_by]
+    ties = [*DECLARED_TIES, stage.group_by]
     alike = link_groups(train, [*ties, *DETECTED_TIES])
     is_new = (earlier == NEW) | (history["digest"] == "").all()
     joined = np.where(np.isin(alike, alike[is_new]), alike.astype(str), "")
     groups = link_groups(train.assign(original=joined), [*ties, "original"])
-    labels = run.dataset.classes.get_indexer(pd.Index(train["class_id"]))
+    labels = stage.dataset.classes.get_indexer(pd.Index(train["class_id"]))
     usable = opened if opened.any() else ~opened
     assigned = assign_folds(labels, groups, usable, settings.count, settings.seed, train["in_val"].to_numpy(), earlier)
 
     photos["digest"] = photos["digest"].where(opened, np.append(history["digest"].to_numpy(), "")[place])
     gone = history[~np.isin(np.arange(len(history)), place)]
-    with run.split.making():
+    with stage.output.making():
         write_table(path.with_suffix(".parquet"), pd.concat([photos.assign(fold=assigned), gone]))
-        write_folds(path, train, assigned)
+        split.write_folds(path, train, assigned)
     always = assigned == ALWAYS_TRAINS
     sizes = ", ".join(f"{size:,}" for size in np.bincount(assigned[~always], minlength=settings.count))
     say(f"Folds: {sizes} photos, and {always.sum():,} that always train, in {path}")
@@ -66,15 +97,20 @@ def folds(run: Run) -> bool:
     return True
 
 
-def _read_history(run: Run) -> pd.DataFrame:
+def _read_history(stage: FoldsStage) -> pd.DataFrame:
     """This data's, or else that of the same photos under another folder name."""
-    for name in run.data_names.related:
-        path = run.folds_path(name)
+    if stage.file.exists() and stage.output.manifest() and not stage.output.is_intact(stage.file):
+        raise InputError(
+            f"{stage.file} has been edited. To train on it, rename it and pass --set folds.file=NEW_NAME. "
+            "To discard the edits, delete it."
+        )
+    for name in stage.names.related:
+        path = stage.path(name)
         with suppress(InputError):
             return read_small_table(path.with_suffix(".parquet"))
         if path.exists():
-            table = read_fold_table(path)
-            return table.assign(digest=migration.digests(table["file_path"], run.workspace.audits / name))
+            table = split.read_fold_table(path)
+            return table.assign(digest=migration.digests(table["file_path"], stage.names.workspace.audits / name))
     return NO_HISTORY
 
 

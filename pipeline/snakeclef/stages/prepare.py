@@ -1,38 +1,104 @@
 """Stage 1: find the data, check every photo once, and audit it."""
 
-import shutil
+import os
 import time
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
 
+import numpy as np
+
+from snakeclef.artifacts import Artifact, fingerprint
+from snakeclef.config.member import ExternalMember
+from snakeclef.config.recipe import Recipe
 from snakeclef.console import say
-from snakeclef.stages.run import Run
+from snakeclef.errors import InputError
+from snakeclef.runtime.data_names import DataNames
 from snakeclef.tables.audit import audit, describe, list_problems, refuse_too_many_bad_photos
+from snakeclef.tables.checking import with_checks, without_checks
+from snakeclef.tables.dataset import Dataset, table_digest
+from snakeclef.tables.finding import PATHS_TRIED
+from snakeclef.tables.layouts import read_dataset
 from snakeclef.tables.submission import write_for_people
 from snakeclef.tables.synthetic import write_download
-from snakeclef.workspace import write_json
+from snakeclef.tables.venom import VENOM, read_venom
+from snakeclef.workspace import Workspace, atomic_folder, write_json
 
 
-def prepare(run: Run) -> bool:
+@dataclass(frozen=True)
+class PrepareStage:
+    recipe_name: str
+    recipe: Recipe
+    folder: Path
+    is_synthetic: bool
+    workspace: Workspace
+    redo: bool
+    read_only: bool
+
+    @cached_property
+    def names(self) -> DataNames:
+        listed = read_dataset(self.folder, self.recipe.data, needs_photos=bool(self.recipe.trained_members))
+        return DataNames(self.workspace, listed)
+
+    @cached_property
+    def dataset(self) -> Dataset:
+        """External predictions need no photos. Where there are some, their near-duplicates still shape the folds."""
+        listed, needs_photos = self.names.dataset, bool(self.recipe.trained_members)
+        sample = listed.train["location"].iloc[:: 1 + len(listed.train) // PATHS_TRIED]
+        if not needs_photos and not any(os.path.isfile(listed.folder / path) for path in sample):
+            return without_checks(listed)
+        may_check = not self.read_only
+        checked = with_checks(listed, self.workspace.audits / self.names.name, may_check, may_check and self.redo)
+        return checked if needs_photos else replace(checked, photos=checked.photos.assign(usable=True))
+
+    @cached_property
+    def prior_fields(self) -> list[str]:
+        if (named := self.recipe.priors.fields) is None:
+            return list(self.dataset.default_fields)
+        return list(dict.fromkeys(self.dataset.column(name, "priors.fields") for name in named))
+
+    @cached_property
+    def venomous(self) -> np.ndarray | None:
+        """[classes], where there is a venom list."""
+        if self.dataset.venom:
+            return read_venom(self.dataset.venom, self.dataset.classes)
+        if self.recipe.decisions.objective == "venom-cost":
+            raise InputError(f"The objective venom-cost needs {VENOM} in {self.folder}, or --set data.venom=FILE.")
+        return None
+
+    @cached_property
+    def output(self) -> Artifact:
+        dataset, folder = self.dataset, self.workspace.audits / self.names.name
+        key = fingerprint(table_digest(dataset.photos), table_digest(dataset.ranges), dataset.notes)
+        return Artifact(folder / "audit.manifest.json", key, (folder / "audit.json", folder / "problems.csv"))
+
+
+def prepare(stage: PrepareStage) -> bool:
     began = time.monotonic()
-    if run.is_synthetic and not run.data.exists():
-        draft = run.data.with_name(".synthetic.partial")
-        shutil.rmtree(draft, ignore_errors=True)
-        write_download(draft)
-        draft.rename(run.data)
-    run.data_names.record(run.dataset)
-    report, listing = run.audit.files
-    is_new = not run.is_done("prepare", run.audit)
-    if is_new:
+    if stage.is_synthetic and not stage.folder.exists():
+        with atomic_folder(stage.folder) as draft:
+            write_download(draft)
+    dataset = stage.dataset  # This reads the tables, and decodes each photo that is new or changed.
+    stage.names.record(dataset)
+
+    audit_file, problems_file = stage.output.files
+    if is_new := stage.redo or not stage.output.is_usable():
         reading = time.monotonic() - began
-        with run.audit.making() as manifest:
-            problems = list_problems(run.dataset)
-            facts = audit(run.dataset, problems) | {"synthetic": run.is_synthetic}
-            write_json(report, facts)
-            write_for_people(listing, problems)
+        with stage.output.making() as manifest:
+            problems = list_problems(dataset)
+            facts = audit(dataset, problems) | {"synthetic": stage.is_synthetic}
+            write_json(audit_file, facts)
+            write_for_people(problems_file, problems)
             manifest["seconds"] = reading
-        say(f"Recipe: {run.name}")
-        if run.is_synthetic:
+        say(f"Recipe: {stage.recipe_name}")
+        if stage.is_synthetic:
             say("The data are SYNTHETIC drawings, made here. For real photos, fill data/ or pass --data.")
-        say(describe(facts, run.dataset, problems, listing))
-    refuse_too_many_bad_photos(run.dataset, run.recipe.data.max_bad_photos, listing)
-    run.check_settings()
+        say(describe(facts, dataset, problems, problems_file))
+
+    # A fault that only a late stage would meet is raised now, before the training is paid for.
+    refuse_too_many_bad_photos(dataset, stage.recipe.data.max_bad_photos, problems_file)
+    _ = stage.prior_fields, stage.venomous, dataset.column(stage.recipe.folds.group_by, "folds.group_by")
+    for name, member in stage.recipe.members.items():
+        if isinstance(member, ExternalMember) and not member.scores.is_file():
+            raise InputError(f"members.{name}.scores names {member.scores}, which is not a file.")
     return is_new

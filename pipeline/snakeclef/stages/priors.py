@@ -1,18 +1,41 @@
-"""Stage 5: count where each species was seen."""
+"""Stage 5: count where each species was seen. `scoring/priors.py` turns the counts into P(place | species)."""
 
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import pandas as pd
+
+from snakeclef.artifacts import Artifact, fingerprint
 from snakeclef.console import say
 from snakeclef.scoring.priors import count_observations
-from snakeclef.stages.run import Run
+from snakeclef.tables.dataset import table_digest
 from snakeclef.tables.reading import UNKNOWN
 from snakeclef.tables.scores import write_table
 
 
-def priors(run: Run) -> bool:
-    if run.is_done("priors", run.priors):
+@dataclass(frozen=True)
+class PriorsStage:
+    train: pd.DataFrame
+    fields: list[str]
+    ranges: pd.DataFrame
+    folder: Path
+    redo: bool
+
+    @cached_property
+    def output(self) -> Artifact:
+        counted = self.train[list(dict.fromkeys(["observation_id", "class_id", "fold", *self.fields]))]
+        key = fingerprint(table_digest(counted), table_digest(self.ranges))
+        return Artifact(self.folder / "priors.manifest.json", key, (self.folder / "priors.parquet",))
+
+
+def priors(stage: PriorsStage) -> bool:
+    if not stage.redo and stage.output.is_usable():
         return False
-    with run.priors.making():
-        counts = count_observations(run.train, run.prior_fields, run.dataset.ranges)
-        write_table(run.priors.files[0], counts)
+    with stage.output.making():
+        # By fold, so that a validation observation gets a prior that has not counted it.
+        counts = count_observations(stage.train, stage.fields, stage.ranges)
+        write_table(stage.output.files[0], counts)
     values = counts[counts["value"] != UNKNOWN].groupby("field")["value"].nunique()
-    say("Priors: " + (", ".join(f"{field} ({values.get(field, 0):,} values)" for field in run.prior_fields) or "none"))
+    say("Priors: " + (", ".join(f"{field} ({values.get(field, 0):,} values)" for field in stage.fields) or "none"))
     return True

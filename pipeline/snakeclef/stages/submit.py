@@ -1,34 +1,63 @@
 """Stage 7: the CSV for Kaggle, and its report."""
 
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 
+from snakeclef.artifacts import Artifact, fingerprint
 from snakeclef.console import say
-from snakeclef.pages.report import report_page
-from snakeclef.stages.report import report
-from snakeclef.stages.run import Run
+from snakeclef.reporting.page import report_page
+from snakeclef.reporting.report import ReportInputs, report
 from snakeclef.tables.reading import places
 from snakeclef.tables.scores import read_keys, read_scores
 from snakeclef.tables.submission import write_for_people, write_submission
 from snakeclef.workspace import set_aside, write_json, write_text
 
 
-def submit(run: Run) -> bool:
-    if run.is_done("submit", run.submission):
+@dataclass(frozen=True)
+class SubmitStage:
+    run: ReportInputs
+    data_name: str
+    submissions: Path
+    folder: Path
+    redo: bool
+
+    @property
+    def files(self) -> dict[str, Path]:
+        endings = {"json": ".json", "species": "-species.csv", "page": ".html", "csv": ".csv"}
+        return {kind: self.submissions / f"{self.run.name}{ending}" for kind, ending in endings.items()}
+
+    @cached_property
+    def output(self) -> Artifact:
+        run, form = self.run, self.run.dataset.submission
+        states = [(job.weights.state(), job.scores.state()) for job in run.jobs]
+        rows = form.header, form.ids.tolist(), form.observation_ids.tolist(), run.dataset.names.tolist()
+        key = fingerprint(
+            run.ensemble.key, run.ensemble.digest(), run.recipe.model_dump(exclude={"hardware"}), states, rows
+        )
+        files = tuple(path for kind, path in self.files.items() if kind != "csv" or len(form.ids))
+        return Artifact(self.folder / "submission.manifest.json", key, files)
+
+
+def submit(stage: SubmitStage) -> bool:
+    if not stage.redo and stage.output.is_usable():
         return False
-    files, csv, rows = run.report_files, run.submission_csv, len(run.dataset.submission.ids)
-    _keep_earlier_files(run)
-    with run.submission.making() as manifest:
-        manifest["data"] = run.data_name
-        if rows:
-            write_submission(csv, run.dataset, _cells(run))
-        facts, species = report(run)
+    run, files, rows = stage.run, stage.files, len(stage.run.dataset.submission.ids)
+    _keep_earlier_files(stage)
+    with stage.output.making() as manifest:
+        manifest["data"] = stage.data_name
+        if rows:  # With the header, ids and order that the competition asks for.
+            write_submission(files["csv"], run.dataset, _cells(run))
+        facts, species = report(run, files["species"].name)
         write_json(files["json"], facts)
         write_for_people(files["species"], species.reset_index())
-        write_text(files["page"], report_page(facts, run.data))
+        write_text(files["page"], report_page(facts, run.dataset.folder))
     if rows:
-        synthetic = " of SYNTHETIC data" * run.is_synthetic
-        say(f"Submission: {csv} ({rows:,} rows{synthetic}), and its report {files['page'].name}")
+        synthetic = " of SYNTHETIC data" if run.is_synthetic else ""
+        say(f"Submission: {files['csv']} ({rows:,} rows{synthetic}), and its report {files['page'].name}")
     else:
         say(f"There are no test photos, so no submission. Report: {files['page']}. To use the model: snakeclef export")
     if "accuracy" in (test := facts["test"]):
@@ -36,26 +65,29 @@ def submit(run: Run) -> bool:
     return True
 
 
-def _keep_earlier_files(run: Run) -> None:
+def _keep_earlier_files(stage: SubmitStage) -> None:
     """A submission is named for its recipe alone. It is replaced only by a later one for the same test photos."""
-    earlier = run.submission.manifest().get("data", "earlier")
-    paths = [path for path in (run.submission_csv, *run.report_files.values()) if path.exists()]
-    if earlier != run.data_name or not all(map(run.submission.is_intact, paths)) or _loses_rows(run):
-        set_aside(paths, run.name, earlier)
+    earlier, mark = stage.output.manifest().get("data", "earlier"), stage.output.redo_mark
+    if mark.exists() and mark.read_text() == stage.data_name:  # The files are those of a write that was cut off.
+        return
+    paths = [path for path in stage.files.values() if path.exists()]
+    if earlier != stage.data_name or not all(map(stage.output.is_intact, paths)) or _loses_rows(stage):
+        set_aside(paths, stage.run.name, earlier)
+    write_text(mark, stage.data_name)
 
 
-def _loses_rows(run: Run) -> bool:
-    if not run.submission_csv.exists():
+def _loses_rows(stage: SubmitStage) -> bool:
+    if not stage.files["csv"].exists():
         return False
-    ids = pd.read_csv(run.submission_csv, usecols=[0], dtype=str, keep_default_na=False).iloc[:, 0]
-    return bool((places(ids, pd.Series(run.dataset.submission.ids, dtype=str)) < 0).any())
+    ids = pd.read_csv(stage.files["csv"], usecols=[0], dtype=str, keep_default_na=False).iloc[:, 0]
+    return bool((places(ids, pd.Series(stage.run.dataset.submission.ids, dtype=str)) < 0).any())
 
 
-def _cells(run: Run) -> pd.DataFrame:
+def _cells(run: ReportInputs) -> pd.DataFrame:
     """By test observation: its class, or every probability where the submission asks for them."""
     classes, header, path = run.dataset.classes, run.dataset.submission.header, run.ensemble.files[0]
-    answers = read_keys(path, ("observation_id", "answer")).set_index("observation_id")["answer"]
+    predictions = read_keys(path, ("observation_id", "answer")).set_index("observation_id")["answer"]
     if len(header) == 2:
-        return answers.to_frame(header[1])
+        return predictions.to_frame(header[1])
     blocks = [values for _, values in read_scores(path, classes, ("observation_id",))]
-    return pd.DataFrame(np.concatenate(blocks), answers.index, classes)
+    return pd.DataFrame(np.concatenate(blocks), predictions.index, classes)

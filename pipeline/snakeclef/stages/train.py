@@ -1,45 +1,88 @@
 """Stage 3: train every member on its folds."""
 
-from snakeclef.artifacts import FORMAT
-from snakeclef.console import is_first_rank
-from snakeclef.members import Outside
-from snakeclef.stages import migration
-from snakeclef.stages.evidence import open_outside
-from snakeclef.stages.ranks import begin_redo, hand_over_to_torchrun, wait_for_all_ranks, warn_of_older_code
-from snakeclef.stages.run import Run
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from snakeclef.artifacts import FORMAT, Artifact
+from snakeclef.config.member import ExternalMember
+from snakeclef.config.recipe import Recipe
+from snakeclef.console import is_first_rank, say
+from snakeclef.runtime import migration
+from snakeclef.runtime.job import FoldJob
+from snakeclef.scoring.sources import open_external
+from snakeclef.stopping import Stop
+from snakeclef.tables.dataset import Dataset
 from snakeclef.workspace import write_json
 
 
-def train(run: Run) -> bool:
-    begin_redo(run, "train", [job.weights for job in run.jobs], [job.checkpoint for job in run.jobs])
-    pending = [job for job in run.jobs if not job.is_trained()]
-    wait_for_all_ranks(run)
-    if is_first_rank():
-        _record_what_is_used(run)
-    for name, member in run.members.items():
-        if pending and isinstance(member, Outside):
-            open_outside(run, name, member)  # a fault in it is better met before the training than after
-    if pending and hand_over_to_torchrun(run, "train"):
-        return True
-    if pending:
-        from snakeclef.stages.training import train_jobs
+@dataclass(frozen=True)
+class TrainStage:
+    jobs: list[FoldJob]
+    left_out: dict[str, str]
+    recipe: Recipe
+    dataset: Dataset
+    record: Path | None  # tells `clean` which models the recipe uses
+    stop: Stop
 
-        train_jobs(run, pending)
-    warn_of_older_code("train", {job.name: job.weights for job in run.jobs})
-    return bool(pending)
+    @staticmethod
+    def outputs(job: FoldJob) -> list[Artifact]:
+        return list(job.outputs.values())
+
+    @property
+    def pending(self) -> list[FoldJob]:
+        return [job for job in self.jobs if job.pending_steps()]
+
+    def check_inputs(self) -> None:
+        """A fault in external predictions is better met before the training than after."""
+        files = []
+        for name, member in self.recipe.members.items():
+            files.append(member.scores if isinstance(member, ExternalMember) else member.start.weights)
+            if isinstance(member, ExternalMember) and self.pending:
+                open_external(name, member.scores, self.dataset, self.recipe.data.max_bad_photos)
+        if not is_first_rank():
+            return
+        folders = {output.folder: job for job in self.jobs for output in self.outputs(job)}
+        for folder, job in folders.items():
+            if job.start_files:
+                migration.record_start(folder, job.start_digest)
+        if self.record:
+            used = {
+                "models": [folder.name for folder in folders],
+                "files": [str(path.resolve()) for path in files if path],
+            }
+            write_json(self.record, {"format": FORMAT, "settings": self.recipe.model_dump(mode="json"), **used})
 
 
-def _record_what_is_used(run: Run) -> None:
-    for job in run.jobs:
-        if job.start_files:
-            migration.record_start(job.folder, job.start_digest)
-    if not run.held_out_only:
-        # A member may name a file inside another recipe's model, which `clean` must then keep.
-        files = [member.scores if isinstance(member, Outside) else member.weights for member in run.members.values()]
-        facts = {
-            "format": FORMAT,
-            "settings": run.recipe.model_dump(mode="json"),
-            "models": [job.folder.name for job in run.jobs],
-            "files": [str(file.resolve()) for file in files if file],
-        }
-        write_json(run.folder / "recipe.json", facts)
+def train(stage: TrainStage) -> None:
+    # Imported here, so that a run with nothing to train never waits for torch.
+    from snakeclef.vision.machine import Machine
+    from snakeclef.vision.training import cost, dry_run, fine_tune, linear_probe, results
+
+    machine = Machine.of(stage.recipe.hardware, stage.stop)
+    # Each job's steps are those of `MemberConfig.training_steps` that are not done yet.
+    plan = [(job, job.pending_steps()) for job in stage.pending]
+    # A dry run of each member finds the micro-batch that fits, and how long everything will take.
+    dry_runs = dry_run.of_each_member(plan, machine)
+    for member, reason in stage.left_out.items():
+        say(f"Left out {member}: {reason}.")
+    disk_needed = cost.say_cost(plan, dry_runs, machine)
+
+    with stage.stop.listening():
+        for job, steps in plan:
+            began = time.monotonic()
+            for step in steps:
+                machine.stop_if_due()
+                if step == "cache features":  # One pass of the pretrained backbone serves every fold and member.
+                    linear_probe.cache_features(job, machine)
+                    continue
+                if step == "fit head":  # Logistic regression on those features.
+                    result = linear_probe.fit_head(job, machine)
+                elif step == "fine-tune":  # The training loop.
+                    result = fine_tune.fine_tune(job, dry_runs[job.member], machine, disk_needed)
+                else:  # Logistic regression on the fine-tuned features.
+                    result = linear_probe.retrain_classifier(job, machine)
+                results.store(result, job, step, time.monotonic() - began, machine)
+                del result
+                machine.free_memory()
+                began = time.monotonic()

@@ -103,7 +103,7 @@ def metadata_name(header: str) -> str:
     """A user's column may be called `location`, as one of ours is."""
     return (
         header + THEIRS
-        if header in (*OWN_COLUMNS, "observation_id", "label", "fold", "part", "members", "guess", "confidence")
+        if header in (*OWN_COLUMNS, "observation_id", "label", "fold", "part", "members", "prediction", "confidence")
         else header
     )
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pandas as pd
 
+from snakeclef.config.recipe import DataConfig
 from snakeclef.errors import InputError
-from snakeclef.settings import Data
 from snakeclef.tables.countries import is_known_code
 from snakeclef.tables.dataset import Dataset, Submission, by_photo
 from snakeclef.tables.finding import SPLIT_NAMES, Survey, split_of
@@ -40,7 +40,7 @@ def find_tables(survey: Survey) -> dict[str, Path]:
     return found if "train" in found else {}
 
 
-def read_kaggle(survey: Survey, paths: dict[str, Path], locations: list[str], settings: Data) -> Dataset:
+def read_kaggle(survey: Survey, paths: dict[str, Path], locations: list[str], settings: DataConfig) -> Dataset:
     headers = Headers.of(settings)
     ids = (*headers.photo, *PHOTO_HEADERS, *headers.observation)
     sample = read_columns(paths["sample"], {"id": ids}) if "sample" in paths else None

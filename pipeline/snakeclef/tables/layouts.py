@@ -3,8 +3,8 @@
 from dataclasses import replace
 from pathlib import Path
 
+from snakeclef.config.recipe import DataConfig
 from snakeclef.errors import InputError
-from snakeclef.settings import Data
 from snakeclef.tables.birds import read_birds
 from snakeclef.tables.dataset import Dataset, refuse_near_twins
 from snakeclef.tables.finding import Survey, list_photos, survey
@@ -16,7 +16,7 @@ from snakeclef.tables.venom import VENOM
 MAX_CLASSES = 20_000
 
 
-def read_dataset(folder: Path, settings: Data, needs_photos: bool = True) -> Dataset:
+def read_dataset(folder: Path, settings: DataConfig, needs_photos: bool = True) -> Dataset:
     found = survey(folder)
     dataset = replace(_read(found, settings, needs_photos), venom=settings.venom or found.table(VENOM))
     if not 2 <= len(dataset.classes) <= MAX_CLASSES:
@@ -28,7 +28,7 @@ def read_dataset(folder: Path, settings: Data, needs_photos: bool = True) -> Dat
     return dataset
 
 
-def _read(found: Survey, settings: Data, needs_photos: bool) -> Dataset:
+def _read(found: Survey, settings: DataConfig, needs_photos: bool) -> Dataset:
     if years(found):
         return read_snakeclef(found, settings.photo_size, needs_photos)
     if (listing := found.table("train_test_split.txt") or found.table("image_class_labels.txt")) is not None:

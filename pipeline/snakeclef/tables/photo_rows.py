@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import pandas as pd
 
+from snakeclef.config.recipe import DataConfig
 from snakeclef.errors import InputError
-from snakeclef.settings import Data
 from snakeclef.tables.dataset import metadata_name
 from snakeclef.tables.locating import Locator
 from snakeclef.tables.metadata import FLAG_FIELDS, as_metadata
@@ -32,7 +32,7 @@ class Headers(NamedTuple):
     observation: tuple[str, ...]
 
     @classmethod
-    def of(cls, settings: Data) -> "Headers":
+    def of(cls, settings: DataConfig) -> "Headers":
         named = settings.photo_column, settings.label_column, settings.observation_column
         usual = PHOTO_HEADERS, LABEL_HEADERS, OBSERVATION_HEADERS
         return cls(*((name,) if name else names for name, names in zip(named, usual, strict=True)))

@@ -8,9 +8,9 @@ from typing import NamedTuple, Self
 import pandas as pd
 
 from snakeclef import imaging
+from snakeclef.config.recipe import DataConfig
 from snakeclef.console import some
 from snakeclef.errors import InputError
-from snakeclef.settings import Data
 from snakeclef.tables.dataset import THEIRS, Submission
 from snakeclef.tables.finding import holds_anything, list_photos, survey
 from snakeclef.tables.locating import Locator
@@ -26,7 +26,7 @@ class Columns(NamedTuple):
 
     submission: Sequence[str]
     fields: Sequence[str]
-    named: Data
+    named: DataConfig
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class Query:
     @classmethod
     def _table(cls, path: Path, columns: Columns, label: str, folder: Path) -> Self:
         # A new table may have the usual headers, where the training table had its own.
-        both = zip(Headers.of(columns.named), Headers.of(Data()), strict=True)
+        both = zip(Headers.of(columns.named), Headers.of(DataConfig()), strict=True)
         headers = Headers(*(named + usual for named, usual in both))
         table = read_columns(path, {f"for the photo, such as {headers.photo[0]}": headers.photo})
         folder, locator = _locator(path, table, headers, folder)

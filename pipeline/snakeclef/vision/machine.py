@@ -1,13 +1,16 @@
 """What the hardware can do: precision, memory, compilation and loader processes."""
 
+import gc
 import os
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 
-from snakeclef.settings import Hardware
+from snakeclef.config.recipe import HardwareConfig
+from snakeclef.errors import Stopped
 from snakeclef.stopping import Stop
-from snakeclef.vision.world import World, cores
+from snakeclef.vision.distributed import World, cores, join_world
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # Compiling takes a minute or two and saves a fifth or so.
@@ -17,8 +20,12 @@ COMPILE_PAYS_SECONDS = 900
 @dataclass(frozen=True)
 class Machine:
     world: World
-    settings: Hardware
+    settings: HardwareConfig
     stop: Stop
+
+    @classmethod
+    def of(cls, settings: HardwareConfig, stop: Stop) -> Self:
+        return cls(join_world(), settings, stop)
 
     @property
     def device(self) -> torch.device:
@@ -65,8 +72,15 @@ class Machine:
         torch._dynamo.config.suppress_errors = True
         return has_triton()
 
-    def never_stopping(self) -> "Machine":
-        return Machine(self.world, self.settings, Stop())
+    def stop_if_due(self) -> None:
+        """On every rank at once."""
+        if self.world.max(self.stop.is_due())[0]:
+            raise Stopped
+
+    def free_memory(self) -> None:
+        gc.collect()
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()
 
     def synchronise(self) -> None:
         if self.device.type == "cuda":

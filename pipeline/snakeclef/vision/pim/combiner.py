@@ -6,7 +6,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from snakeclef.vision.backbones import HEAD_STD
+from snakeclef.vision.models.backbones import HEAD_STD
 from snakeclef.vision.pim.fpn import mix_points
 
 DROPOUT = 0.1

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from snakeclef.vision.losses import Loss, elal
 from snakeclef.vision.pim.selector import Selection, take
+from snakeclef.vision.training.losses import Loss, elal
 
 
 def block_loss(selection: Selection, targets: Tensor, loss: Loss) -> Tensor:

@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from snakeclef.config.member import MemberConfig, PimConfig
 from snakeclef.errors import InputError
-from snakeclef.members import Model, Pim
-from snakeclef.vision.losses import Loss
-from snakeclef.vision.network import Network
+from snakeclef.vision.models.network import Network
 from snakeclef.vision.pim.combiner import GraphCombiner, MlpCombiner, SumCombiner
 from snakeclef.vision.pim.fpn import FPN
 from snakeclef.vision.pim.loss import PimLoss
 from snakeclef.vision.pim.selector import Selection, Selector
 from snakeclef.vision.pim.taps import MAPS, four_maps
+from snakeclef.vision.training.losses import Loss
 
 # The paper's cheap setting keeps 256, 128, 64 and 32 of Swin's 2304, 576, 144 and 144 points.
 KEPT_SHARES = (1 / 9, 2 / 9, 4 / 9, 2 / 9)
@@ -23,10 +23,10 @@ MAX_MLP_WEIGHTS = 10**9
 
 
 class PimNetwork(Network):
-    def __init__(self, backbone: Any, model: Model, classes: int) -> None:
+    def __init__(self, backbone: Any, config: MemberConfig, classes: int) -> None:
         super().__init__(backbone)
-        settings = model.pim
-        shapes = _survey(backbone, model)
+        settings = config.model.pim
+        shapes = _survey(backbone, config)
         self.grids = [(height, width) for height, width, _ in shapes]
         channels = [count for _, _, count in shapes]
         keep = kept_counts(settings, [math.prod(grid) for grid in self.grids])
@@ -75,7 +75,7 @@ class PimNetwork(Network):
         return torch.stack(logits if combined is None else [*logits, combined], 1)
 
 
-def kept_counts(settings: Pim, points: Sequence[int]) -> list[int]:
+def kept_counts(settings: PimConfig, points: Sequence[int]) -> list[int]:
     if not settings.selector:
         return list(points)
     if settings.keep is None:
@@ -88,7 +88,7 @@ def kept_counts(settings: Pim, points: Sequence[int]) -> list[int]:
     return list(settings.keep)
 
 
-def _combiner(settings: Pim, nodes: int, classes: int) -> nn.Module | None:
+def _combiner(settings: PimConfig, nodes: int, classes: int) -> nn.Module | None:
     if settings.combiner == "graph":
         ratios = [settings.pooling_ratio / 2**layer for layer in range(settings.graph_layers)]
         return GraphCombiner(nodes, settings.width, classes, ratios)
@@ -99,14 +99,16 @@ def _combiner(settings: Pim, nodes: int, classes: int) -> nn.Module | None:
     return SumCombiner(settings.width, classes) if settings.combiner == "sum" else None
 
 
-def _survey(backbone: Any, model: Model) -> list[tuple[int, int, int]]:
+def _survey(backbone: Any, config: MemberConfig) -> list[tuple[int, int, int]]:
     """The maps' shapes, from one pass. What no map depends on is frozen, or DDP would wait for its gradient."""
     try:
-        maps = four_maps(backbone.eval(), torch.zeros(1, 3, model.size, model.size))
+        maps = four_maps(backbone.eval(), torch.zeros(1, 3, config.model.size, config.model.size))
         if len(maps) != MAPS:
             raise ValueError(f"it has {len(maps)}")
     except (AttributeError, AssertionError, RuntimeError, TypeError, ValueError) as error:
-        raise InputError(f"PIM cannot take four maps from {model.backbone} at size {model.size}: {error}") from None
+        raise InputError(
+            f"PIM cannot take four maps from {config.model.backbone} at size {config.model.size}: {error}"
+        ) from None
     reached: set[Any] = set()
     waiting: list[Any] = [feature_map.grad_fn for feature_map in maps]
     while waiting:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from snakeclef.vision.backbones import HEAD_STD
+from snakeclef.vision.models.backbones import HEAD_STD
 
 # The flattening loss wants tanh(logit) = -1. Starting near there changes no softmax, and spares a pretrained
 # backbone the large, useless gradient of getting there.

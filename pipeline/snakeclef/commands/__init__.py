@@ -1,0 +1,1 @@
+"""The parser, and the commands that look at a run or tidy it."""

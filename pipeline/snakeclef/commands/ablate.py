@@ -1,0 +1,157 @@
+"""What each choice is worth, on validation observations. It trains and predicts what is missing, and no test photo."""
+
+import json
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from snakeclef.artifacts import FORMAT
+from snakeclef.console import say
+from snakeclef.errors import InputError
+from snakeclef.pipeline import Pipeline
+from snakeclef.runtime.context import Context
+from snakeclef.scoring.ablation import Row, compare, head_and_tail, subsets
+from snakeclef.scoring.ensemble import combine
+from snakeclef.scoring.priors import count_observations
+from snakeclef.scoring.tuning import draw_sample
+from snakeclef.stages.ensemble import EnsembleStage
+from snakeclef.workspace import file_name, set_aside, write_json
+
+PAPERS_FIELDS = ("country", "code", "endemic")
+LOSSES = {"cross-entropy": "members.*.loss=cross-entropy", "ELAL": "members.*.loss=elal"}
+VIEWS = {"centre": "members.*.views=centre", "ten crops": "members.*.views=ten-crop"}
+
+
+def ablate(open_with: Callable[[Sequence[str]], Context], variations: Sequence[str] = ()) -> None:
+    """`open_with` opens the run with further settings. Each of `variations` is one more, to try on its own."""
+    for setting in variations:
+        if re.match(r"\s*(folds\.|data\.(?!venom)|members\.[^.]+\.(folds|final_fit)\b)", setting):
+            raise InputError(f"--vary {setting} would change which rows are compared. Give it to --set.")
+    models = open_with([]).recipe.trained_members
+    shared = [f"members.{name}.folds=[0]" for name, config in models.items() if not config.folds]
+    shared += [f"members.{name}.final_fit=false" for name, config in models.items() if config.final_fit]
+    settings = ["", *([*VIEWS.values(), *LOSSES.values()] if models else []), *variations]
+    contexts = {setting: open_with([*shared, *filter(None, [setting])]) for setting in settings}
+    pipelines = {setting: _with_logits(context) for setting, context in contexts.items()}
+    runs = {setting: pipeline.ensemble for setting, pipeline in pipelines.items()}
+    run, context, data_name = runs[""], contexts[""], pipelines[""].prepare.names.name
+    predictions = _ablations(runs, variations)
+
+    common = pd.concat(
+        [predicted for table in predictions.values() for predicted in table.values()], axis=1, join="inner"
+    ).index
+    if common.empty:
+        raise InputError(
+            "No observation is in a validation fold of every member. Give them a fold in common, such as folds = [0]."
+        )
+    labels = run.train.drop_duplicates("observation_id").set_index("observation_id")["class_id"]
+    targets = run.dataset.classes.get_indexer(pd.Index(labels[common]))
+    aligned = {
+        title: {name: predicted[common].to_numpy() for name, predicted in rows.items()}
+        for title, rows in predictions.items()
+    }
+    tables = {title: compare(targets, rows) for title, rows in aligned.items()}
+    sizes = run.train["class_id"].value_counts().reindex(run.dataset.classes, fill_value=0).to_numpy()
+    contrast = aligned["Loss, from the photos alone" if models else "Post-processing"]
+    tables["Head and tail classes (the gain is in accuracy)"] = head_and_tail(targets, contrast, sizes)
+
+    path = context.workspace.submissions / f"{context.name}-ablations.json"
+    outputs = [output for variant in runs.values() for job in variant.jobs for output in job.outputs.values()]
+    folders = {str(output.folder.relative_to(context.workspace.root)) for output in outputs}
+    facts = {"format": FORMAT, "synthetic": context.is_synthetic, "observations": len(common), "tables": tables}
+    if path.exists() and (earlier := _data_name(path)) != data_name:
+        set_aside([path], context.name, earlier)
+    write_json(path, facts | {"data": data_name, "models": [{"folder": folder} for folder in sorted(folders)]})
+    say(
+        f"\nOn {len(common):,} validation{' SYNTHETIC' if context.is_synthetic else ''} observations. Gains are over each table's"
+    )
+    say("first row, with paired 95% intervals, which leave out the chance in training.")
+    for title, rows in tables.items():
+        say(f"\n{title}\n{_as_text(rows)}")
+    say(f"\nThe same tables are in {path}")
+
+
+def _data_name(ablations: Path) -> str:
+    try:
+        return file_name(json.loads(ablations.read_bytes())["data"])
+    except (ValueError, KeyError, TypeError):
+        return "earlier"
+
+
+def _with_logits(context: Context) -> Pipeline:
+    pipeline = Pipeline(context)
+    pipeline.run(["folds"], quiet=True)
+    if not all(job.is_predicted() for job in pipeline.jobs):
+        pipeline = Pipeline(replace(context, validation_only=True, flags=(*context.flags, "--validation-only")))
+        pipeline.run(["train", "predict"], quiet=True)
+    return pipeline
+
+
+def _ablations(runs: dict[str, EnsembleStage], variations: Sequence[str]) -> dict[str, dict[str, pd.Series]]:
+    run = runs[""]
+    fields, train = run.fields, run.train
+    if run.recipe.priors.fields is None and "code" in fields:
+        fields = [field for field in PAPERS_FIELDS if field in train and train[field].nunique() > 1]
+    whole = _predictions(run)
+    tables = {
+        "Prior fields": {", ".join(subset) or "none": _predictions(run, subset) for subset in subsets(fields)},
+        "Post-processing": {
+            "the paper's masks": _predictions(run, kind="masks", frequency_power=None, objective="accuracy"),
+            "smoothed, untuned": _predictions(run, tune=False, kind="smoothed"),
+            "smoothed, tuned": _predictions(run, tune=True, kind="smoothed"),
+        },
+    }
+    if len(run.members) > 1:
+        tables["Members"] = {"the ensemble": whole} | {
+            f"{name} alone": _predictions(run, only=name) for name in run.members
+        }
+    if run.recipe.trained_members:
+        tables["Views, from the photos alone"] = {name: _plain(runs[setting]) for name, setting in VIEWS.items()}
+        tables["Loss, from the photos alone"] = {name: _plain(runs[setting]) for name, setting in LOSSES.items()}
+        tables["Loss, with priors and post-processing"] = {
+            name: _predictions(runs[setting]) for name, setting in LOSSES.items()
+        }
+    if variations:
+        varied = {"the recipe": run} | {setting: runs[setting] for setting in variations}
+        tables["Variations, from the photos alone"] = {name: _plain(other) for name, other in varied.items()}
+        tables["Variations, with priors and post-processing"] = {
+            name: _predictions(other) for name, other in varied.items()
+        }
+    return tables
+
+
+def _plain(run: EnsembleStage) -> pd.Series:
+    """The mean of the probabilities. Tuning the power of class frequency would undo what a loss does."""
+    return _predictions(run, (), kind="masks", frequency_power=None, objective="accuracy")
+
+
+def _predictions(run: EnsembleStage, fields: Sequence[str] | None = None, only: str = "", **changes: Any) -> pd.Series:
+    """By observation id. `changes` are to [priors] and [decisions]."""
+    sections = {"priors": run.recipe.priors, "decisions": run.recipe.decisions}
+    recipe = run.recipe.model_copy(update={
+        name: section.model_copy(update={key: changes[key] for key in changes.keys() & type(section).model_fields})
+        for name, section in sections.items()
+    })  # fmt: skip
+    run = replace(run, recipe=recipe, fields=run.fields if fields is None else list(fields), validation_only=True)
+    if only:
+        run = replace(run, members={only: run.members[only]}, jobs=[job for job in run.jobs if job.member == only])
+    observations = run.observations(count_observations(run.train, run.fields, run.dataset.ranges))
+    if observations.photos.empty:
+        return pd.Series(dtype=np.int64)
+    table = combine(
+        observations, run.post_processing(draw_sample(observations) if recipe.tunes else None), run.rule
+    ).table
+    return table[table["members"] == len(run.members)].set_index("observation_id")["prediction"]
+
+
+def _as_text(rows: list[Row]) -> str:
+    if not rows:
+        return "none has a validation observation"
+    gains = ["{value:+.3f} ({low:+.3f} to {high:+.3f})".format(**row["gain"]) if row["gain"] else "" for row in rows]
+    table = pd.DataFrame(rows).assign(gain=gains).set_index("choice").rename_axis(None)
+    return table.rename(columns={"macro_f1": "macro F1"}).to_string(float_format="{:.3f}".format)

@@ -1,0 +1,121 @@
+"""A recipe's settings around its members, each with its default and its help."""
+
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from snakeclef.config.member import Config, Member, MemberConfig, MemberName
+
+Objective = Literal["macro-f1", "accuracy", "venom-cost"]
+
+
+class DataConfig(Config):
+    max_bad_photos: float = Field(default=0.02, ge=0, le=1)
+    """The share of the train photos, and of the test photos, that may be missing or unreadable."""
+    photo_size: Literal["small", "medium", "large"] = "large"
+    """Which of SnakeCLEF's sizes to read; the nearest that is there."""
+    photo_column: str | None = None
+    """The column of your own tables that names the photo, if it has no usual name."""
+    label_column: str | None = None
+    """The column that holds the label, if it has no usual name."""
+    observation_column: str | None = None
+    """The column that ties photos of one individual together, if it has no usual name."""
+    venom: Path | None = None
+    """A CSV of `class_id` and `MIVS` (1 for a medically important venomous snake). Unset: `venomous_status_list.csv`, if it is there."""
+    synthetic: bool = False
+    """Generate the data, unless `--data` names some."""
+
+
+class FoldsConfig(Config):
+    count: int = Field(default=5, ge=2, le=100)
+    """How many folds."""
+    group_by: str = "observation_id"
+    """Photos that share this column's value stay in one fold. An observation always does."""
+    seed: int = Field(default=0, ge=0)
+    """Another seed gives another split."""
+    file: Path | None = None
+    """Your own folds, as a CSV with `file_path` and `fold`. It is never written to."""
+
+
+class PriorsConfig(Config):
+    kind: Literal["smoothed", "masks"] = "smoothed"
+    """`masks` is the paper's whole way: a class never seen with a value is ruled out, and nothing is tuned."""
+    fields: tuple[str, ...] | None = None
+    """The metadata columns to use. Unset: `code` and `endemic`; in your own tables, a `code` of countries."""
+    iso_mapping: bool = True
+    """Count the organisers' ISO mapping as evidence for `code`."""
+    frequency_power: float | None = Field(default=None, ge=-2, le=2)
+    """Probabilities are multiplied by class size to this power. Unset: tuned, or 0 with masks."""
+
+
+class DecisionsConfig(Config):
+    """Post-processing: how logits become predictions."""
+
+    objective: Objective = "macro-f1"
+    """The metric to optimise. `venom-cost` is Track 2, and needs a venom list. Masks take the argmax unless it is set."""
+    tune: bool = True
+    """Tune temperatures, ensemble weights, pooling and the priors' strengths on validation data. Else use defaults."""
+    precision: float = Field(default=0.9, gt=0, lt=1)
+    """`identify` says `sure` where validation predictions as confident were right this often."""
+
+
+class HardwareConfig(Config):
+    """How the work is done. A change here retrains nothing."""
+
+    processes: int | None = Field(default=None, ge=1)
+    """How many to start through torchrun. Unset: one for each visible GPU."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """`auto` follows what the GPU or CPU does natively."""
+    compile: bool | None = None
+    """Use torch.compile. Unset: on a GPU that supports it, for runs long enough to repay it."""
+    skip_dropped: bool | None = None
+    """In a ViT, leave out the work that stochastic depth drops. Unset: unless the member is compiled."""
+    card_batch: int | None = Field(default=None, ge=2)
+    """The largest micro-batch: the photos on one GPU at once. Unset: as many as fit."""
+    checkpoint_activations: bool | None = None
+    """Recompute activations to save memory. Unset: only when the GPU needs it."""
+    workers: int | None = Field(default=None, ge=0)
+    """Loader processes for each rank. Unset: from the cores."""
+    checkpoint_minutes: float = Field(default=5, ge=0)
+    """The most work that a crash can lose."""
+    limit_minutes: float | None = Field(default=None, gt=0)
+    """Save and stop this long after the command began."""
+
+
+class Recipe(Config):
+    data: DataConfig = DataConfig()
+    folds: FoldsConfig = FoldsConfig()
+    members: dict[MemberName, Member] = Field(min_length=1)
+    priors: PriorsConfig = PriorsConfig()
+    decisions: DecisionsConfig = DecisionsConfig()
+    hardware: HardwareConfig = HardwareConfig()
+
+    @model_validator(mode="after")
+    def _starts_are_earlier_and_alike(self) -> Self:
+        earlier: dict[str, dict[str, object]] = {}
+        for name, config in self.trained_members.items():
+            ours, source = config.model_dump(), config.start.start_from
+            if source is not None:
+                if source not in earlier or earlier[source]["frozen"]:
+                    raise ValueError(f"members.{name}.start_from must name a member above it that is not frozen")
+                # With other folds, the start would have trained on this member's validation photos.
+                shared = ["backbone", "pool", "head", "folds", "final_fit"]
+                for setting in [*shared, "pim", "size"] if config.model.head == "pim" else shared:
+                    if ours[setting] != earlier[source][setting]:
+                        raise ValueError(f"members.{name} starts from {source}, so needs the same {setting}")
+            earlier[name] = ours
+        return self
+
+    @property
+    def tunes(self) -> bool:
+        return self.decisions.tune and self.priors.kind != "masks"
+
+    @property
+    def names_objective(self) -> bool:
+        """Masks take the argmax unless it does."""
+        return "objective" in self.decisions.model_fields_set
+
+    @property
+    def trained_members(self) -> dict[str, MemberConfig]:
+        return {name: member for name, member in self.members.items() if isinstance(member, MemberConfig)}

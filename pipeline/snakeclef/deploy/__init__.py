@@ -1,0 +1,1 @@
+"""A trained recipe in use: export, identify and explain."""

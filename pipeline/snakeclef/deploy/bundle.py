@@ -1,0 +1,147 @@
+"""An exported folder, as it is read."""
+
+import json
+from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+
+from snakeclef.artifacts import check_format, file_digest, fingerprint
+from snakeclef.config.member import MemberConfig, ModelConfig, PimHeadConfig, TtaConfig
+from snakeclef.config.recipe import DataConfig, PriorsConfig
+from snakeclef.errors import InputError
+from snakeclef.scoring.decisions import PostProcessing, Rule
+from snakeclef.scoring.open_set import Gallery, Thresholds
+from snakeclef.scoring.priors import Prior
+from snakeclef.tables.metadata import as_metadata
+from snakeclef.tables.queries import Columns
+from snakeclef.tables.scores import read_small_table
+
+DESCRIPTION, COUNTS, GALLERY, CARD = "model.json", "priors.parquet", "gallery.npz", "README.md"
+EXPORT_FORMAT = 2  # Format 1 has no digests, open_set or columns.
+MOST_ZEROS = 0.25
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """What was fitted for one choice of metadata."""
+
+    fields: list[str]
+    decisions: PostProcessing
+    sure_from: float | None
+    is_fitted: bool
+
+
+@dataclass(frozen=True)
+class OpenSet:
+    network: Path  # the folder of the one whose first view gives the features
+    gallery: Gallery
+    thresholds: Thresholds
+
+
+@dataclass(frozen=True)
+class Bundle:
+    folder: Path
+    description: dict[str, Any]
+
+    @classmethod
+    def open(cls, folder: Path) -> Self:
+        try:
+            description = json.loads((folder / DESCRIPTION).read_bytes())
+            check_format(description["format"], folder / DESCRIPTION, EXPORT_FORMAT)
+            sizes = description["files"].items()
+        except (OSError, ValueError, KeyError, TypeError):
+            raise InputError(f"{folder} holds no exported model. Make one with: snakeclef export FOLDER") from None
+        if description["format"] != 1 and description.pop("digest", "") != fingerprint(description):
+            raise InputError(f"{folder / DESCRIPTION} is damaged or edited. Copy the whole folder again.")
+        for name, size in sizes:
+            if not (path := folder / name).is_file() or path.stat().st_size != size:
+                raise InputError(f"{path} is missing or cut off. Copy the whole folder again.")
+        with ThreadPoolExecutor() as pool:
+            damaged = pool.map(lambda name: _is_damaged(folder, name, description), description["files"])
+            if names := [name for name, is_damaged in zip(description["files"], damaged, strict=True) if is_damaged]:
+                raise InputError(f"{folder / names[0]} is damaged. Copy the whole folder again.")
+        return cls(folder, description)
+
+    @cached_property
+    def species(self) -> pd.DataFrame:
+        """class_id, name, and MIVS where there was a venom list."""
+        return pd.DataFrame(self.description["classes"])
+
+    @cached_property
+    def classes(self) -> pd.Index:
+        return pd.Index([str(species["class_id"]) for species in self.description["classes"]])
+
+    @cached_property
+    def venomous(self) -> np.ndarray | None:
+        return self.species["MIVS"].to_numpy(bool) if "MIVS" in self.species else None
+
+    @cached_property
+    def networks(self) -> list[tuple[str, MemberConfig, Path]]:
+        """Each network's member, settings and folder."""
+        return [
+            (name, MemberConfig.model_validate(inference_settings(member["settings"])), self.folder / folder)
+            for name, member in self.description["members"].items()
+            for folder in member["folders"]
+        ]
+
+    @property
+    def fields(self) -> list[str]:
+        return list(self.description["calibrations"][-1]["fields"])
+
+    @property
+    def columns(self) -> Columns:
+        return Columns(
+            self.description["submission_header"], self.fields, DataConfig(**self.description.get("columns", {}))
+        )
+
+    @property
+    def predates_open_set(self) -> bool:
+        return "open_set" not in self.description
+
+    @cached_property
+    def open_set(self) -> OpenSet | None:
+        if not (facts := self.description.get("open_set")):
+            return None
+        with np.load(self.folder / GALLERY) as arrays:
+            gallery = Gallery(**{**arrays, "photos": arrays["photos"].astype(np.float32)})
+        network = self.folder / self.description["members"][facts["member"]]["folders"][0]
+        return OpenSet(network, gallery, Thresholds(**facts["thresholds"]))
+
+    @property
+    def rule(self) -> Rule:
+        return Rule(self.description["report"]["settings"]["decisions"]["objective"], self.venomous)
+
+    def calibration(self, given: Collection[str]) -> Calibration:
+        """The one for the most fields that are all given."""
+        case = [case for case in self.description["calibrations"] if set(case["fields"]) <= set(given)][-1]
+        return Calibration(
+            case["fields"], PostProcessing.from_json(case["decisions"]), case["sure_from"], case["fitted"]
+        )
+
+    def prior(self, fields: list[str]) -> Prior:
+        settings = PriorsConfig.model_validate(self.description["report"]["settings"]["priors"])
+        counts = read_small_table(self.folder / COUNTS)
+        for field in fields if self.description["format"] == 1 else ():  # Format 1 kept `GERMANY` apart from `DE`.
+            theirs = counts["field"] == field
+            counts.loc[theirs, "value"] = as_metadata(counts.loc[theirs, "value"].rename(field))
+        return Prior.fit(counts, self.classes, fields, settings)
+
+
+def inference_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    """Of a member's settings, those that an export holds. Format 1 held them all."""
+    kept = {key: value for key, value in settings.items() if key in ModelConfig.model_fields | TtaConfig.model_fields}
+    return kept | {"pim": {key: value for key, value in kept["pim"].items() if key in PimHeadConfig.model_fields}}
+
+
+def _is_damaged(folder: Path, name: str, description: dict[str, Any]) -> bool:
+    if "digests" in description:
+        return bool(file_digest(folder / name) != description["digests"][name])
+    # With no digest, at least a copy that failed and left zeros is caught.
+    words = np.memmap(folder / name, np.uint32, "r", shape=description["files"][name] // 4)
+    return name.endswith(".safetensors") and bool(np.count_nonzero(words) < (1 - MOST_ZEROS) * len(words))

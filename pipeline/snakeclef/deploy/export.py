@@ -1,0 +1,135 @@
+"""One folder that predicts as the pipeline does, with no network, data or recipe."""
+
+import json
+import shutil
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from snakeclef.artifacts import file_digest, fingerprint
+from snakeclef.config.recipe import Recipe
+from snakeclef.console import disk, say
+from snakeclef.deploy.bundle import CARD, COUNTS, DESCRIPTION, EXPORT_FORMAT, GALLERY, inference_settings
+from snakeclef.deploy.gallery import write_gallery
+from snakeclef.errors import InputError
+from snakeclef.pipeline import Pipeline
+from snakeclef.reporting.model_card import model_card
+from snakeclef.runtime.job import LOCAL_FOLDER, FoldJob
+from snakeclef.scoring.ablation import subsets
+from snakeclef.scoring.analysis import least_sure_confidence
+from snakeclef.scoring.decisions import Rule
+from snakeclef.scoring.ensemble import combine
+from snakeclef.scoring.observations import Observations
+from snakeclef.scoring.tuning import draw_sample
+from snakeclef.stages.ensemble import EnsembleStage
+from snakeclef.stages.submit import SubmitStage
+from snakeclef.tables.scores import read_small_table
+from snakeclef.vision.machine import Machine
+from snakeclef.vision.models.building import CPU, restore_whole
+from snakeclef.vision.models.timm_folder import save_network
+from snakeclef.vision.models.weights import load_weights
+from snakeclef.workspace import atomic_folder, size_on_disk, write_json, write_text
+
+
+def export(pipeline: Pipeline, folder: Path) -> None:
+    context = pipeline.context
+    if external := [name for name in context.recipe.members if name not in context.recipe.trained_members]:
+        raise InputError(
+            f"members.{external[0]} is only scores, and cannot predict new photos. Export a recipe without it."
+        )
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(
+            f"{folder} is there already, and an export overwrites nothing. Name a new folder, or delete it."
+        )
+    pipeline.run(["folds"], quiet=True)
+    if _was_last_run_otherwise(pipeline.submit):
+        raise InputError(
+            f"{context.name} was last run with other settings or data. Give export the same flags, or run first."
+        )
+    pipeline.run(["submit"], quiet=True)
+    with atomic_folder(folder) as draft, context.workspace.locked():  # It adds to the cache of features.
+        _write(pipeline, draft)
+    say(f"Exported {context.name} to {folder} ({disk(size_on_disk(folder))}). Try: snakeclef identify {folder} PHOTO")
+
+
+def _was_last_run_otherwise(stage: SubmitStage) -> bool:
+    if not stage.output.is_intact(stage.files["json"]):
+        return False
+    settings = Recipe.model_validate(json.loads(stage.files["json"].read_bytes())["settings"])
+    earlier, ours = (recipe.model_dump(exclude={"hardware"}) for recipe in (settings, stage.run.recipe))
+    return earlier != ours or stage.output.manifest()["data"] != stage.data_name
+
+
+def _write(pipeline: Pipeline, folder: Path) -> None:
+    run, report = pipeline.ensemble, json.loads(pipeline.submit.files["json"].read_bytes())
+    classes = run.dataset.names.rename_axis("class_id").reset_index(name="name")
+    shutil.copyfile(run.counts.files[0], folder / COUNTS)
+    test_jobs = [job for job in run.jobs if not (job.config.final_fit and job.fold is not None)]
+    jobs = {name: [job for job in test_jobs if job.member == name] for name in run.members}
+    machine = Machine.of(run.recipe.hardware, pipeline.context.stop)
+    firsts, weights = [theirs[0] for theirs in jobs.values()], report["decisions"]["weights"]
+    description = {
+        "format": EXPORT_FORMAT,
+        "members": {name: _write_member(theirs, run.dataset.names.tolist(), folder) for name, theirs in jobs.items()},
+        "open_set": write_gallery(firsts, weights, machine, folder / GALLERY),
+        "columns": run.recipe.data.model_dump(include={"photo_column", "observation_column"}),
+        "calibrations": _calibrations(run),
+        "submission_header": run.dataset.submission.header,
+        # The folder is for others to have, so it names none of the user's photos or paths.
+        "report": {key: report[key] for key in ("recipe", "synthetic", "held_out", "decisions")}
+        | {"data": {key: report["data"][key] for key in ("layout", "train", "class_size")}}
+        | {"settings": run.recipe.model_dump(mode="json", include={"priors", "decisions"})},
+        "classes": (classes if run.venomous is None else classes.assign(MIVS=run.venomous)).to_dict("records"),
+    }
+    paths = {str(path.relative_to(folder)): path for path in sorted(folder.rglob("*")) if path.is_file()}
+    sizes = {name: path.stat().st_size for name, path in paths.items()}
+    digests = {name: file_digest(path) for name, path in paths.items()}
+    description |= {"files": sizes, "digests": digests}
+    write_json(folder / DESCRIPTION, description | {"digest": fingerprint(description)})
+    write_text(folder / CARD, model_card(description))
+
+
+def _write_member(jobs: list[FoldJob], class_names: list[str], folder: Path) -> dict[str, Any]:
+    """jobs: those that predict the test photos."""
+    name, config, classes = jobs[0].member, jobs[0].config, jobs[0].classes.tolist()
+    states = [load_weights(job.weights.files[0], classes) for job in jobs]
+    if config.is_linear_probe:  # The mean of linear heads gives the mean of their logits, for one pass of the backbone.
+        states = [{key: sum((state[key] for state in states[1:]), states[0][key]) / len(states) for key in states[0]}]
+    folders = [f"members/{name}/fold{job.fold}" for job in jobs] if len(states) > 1 else [f"members/{name}"]
+    for state, place in zip(states, folders, strict=True):
+        network = restore_whole(config, state, len(classes), CPU)
+        save_network(network, config, classes, class_names, folder / place)
+    settings = inference_settings(config.model_dump(mode="json"))
+    if config.model.backbone.startswith(LOCAL_FOLDER):
+        settings["backbone"] = Path(config.model.backbone).name
+    return {
+        "settings": settings,
+        "folders": folders,
+        "licence": jobs[0].weights.manifest().get("licence", "not recorded"),
+    }
+
+
+def _calibrations(stage: EnsembleStage) -> list[dict[str, Any]]:
+    """For each choice of metadata, the smallest first. The last is the pipeline's own."""
+    counts = read_small_table(stage.counts.files[0])
+    drawn, cases = draw_sample(stage.observations(counts)), []
+    for fields in subsets(stage.fields):
+        variant = replace(stage, fields=list(fields))
+        sample = drawn and replace(drawn, priors=variant.priors_by_fold(counts, drawn.photos))
+        cases.append({"fields": fields, "fitted": bool(sample) and stage.recipe.tunes, **_calibration(variant, sample)})
+    return cases
+
+
+def _calibration(stage: EnsembleStage, sample: Observations | None) -> dict[str, Any]:
+    decisions = stage.post_processing(sample)
+    if sample is None:
+        return {"decisions": decisions[-1].as_json(), "sure_from": None, "held_out": None}
+    table: pd.DataFrame = combine(sample, decisions, Rule("accuracy")).table
+    confidence, right = table["confidence"].to_numpy(), (table["prediction"] == table["label"]).to_numpy()
+    sure_from = least_sure_confidence(confidence, right, stage.recipe.decisions.precision)
+    sure = float(np.mean(confidence >= (sure_from or np.inf)))
+    held_out = {"observations": len(table), "accuracy": float(right.mean()), "sure": sure}
+    return {"decisions": decisions[-1].as_json(), "sure_from": sure_from, "held_out": held_out}

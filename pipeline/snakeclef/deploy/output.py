@@ -1,0 +1,94 @@
+"""What `identify` prints and writes."""
+
+import json
+from pathlib import Path
+
+import pandas as pd
+
+from snakeclef.artifacts import file_digest
+from snakeclef.console import say
+from snakeclef.deploy.identify import Identifier
+from snakeclef.errors import InputError
+from snakeclef.tables.queries import Query
+from snakeclef.tables.submission import write_answers, write_for_people
+from snakeclef.workspace import make_folder, write_text
+
+ALARM = 0.5
+
+
+def print_candidates(identifier: Identifier, query: Query, as_json: bool) -> None:
+    candidates = identifier.predict_one(query)
+    facts = candidates.attrs
+    if as_json:
+        return say(json.dumps({"candidates": candidates.to_dict("records"), **facts}))
+    if identifier.bundle.open_set and not facts["familiar"]:
+        known = facts["known_species"]
+        say(f"Unfamiliar: this may be none of the {known:,} species that the model knows. If it is one of them:")
+    elif not facts["sure"] and "genus" in facts:
+        genus = f"{facts['genus']} ({_percent(facts['genus_probability'])})"
+        say(f"Not sure of the species. The likeliest genus is {genus}.")
+    elif not facts["sure"]:
+        say("Not sure of the species.")
+    for class_id, name, probability in candidates.itertuples(index=False):
+        say(f"{_percent(probability):>9}  {name}" + (f" (class {class_id})" if name != class_id else ""))
+    if not facts["calibrated"]:
+        say("These probabilities are not calibrated: the model was not tuned on validation photos.")
+    if "medically_important" in facts:
+        say(_venom_line(facts["medically_important"]))
+    return say(str(facts["caution"]))
+
+
+def write_predictions(
+    identifier: Identifier, query: Query, source: Path, out: Path, until: float | None, as_json: bool
+) -> None:
+    form = query.form
+    assert form
+    if out.suffix.lower() != ".csv" or out.is_dir():
+        raise InputError(f"--out {out} is not a CSV file. Name one, such as predictions.csv.")
+    details = out.with_name(f"{out.stem}-details.csv")
+    if source.resolve() in (out.resolve(), details.resolve()):
+        raise InputError(f"{out} would replace the table that is read. Name another file with --out.")
+    _refuse_to_replace([out, details], _digests_file(out))
+    make_folder(out.parent)
+
+    def write(predictions: pd.DataFrame) -> None:
+        if source.is_dir():
+            write_for_people(out, predictions[["observation_id", "class_id"]].set_axis(form.header, axis=1))
+        else:  # A submission's cells must stay exactly as they are.
+            write_answers(out, form, predictions.set_index("observation_id")["class_id"].to_frame(form.header[1]))
+        write_for_people(details, predictions)
+        write_text(_digests_file(out), f"{file_digest(out)} {file_digest(details)}\n")
+
+    predictions = identifier.predict_all(query, until, write)
+    facts = {
+        "predictions": str(out),
+        "details": str(details),
+        "rows": len(form.ids),
+        "sure": int(predictions["sure"].sum()),
+    }
+    text = "Wrote {rows:,} predictions to {predictions}. {sure:,} are sure; names and probabilities are in {details}."
+    say(json.dumps(facts) if as_json else text.format(**facts))
+
+
+def _venom_line(chance: float) -> str:
+    """It may raise the alarm and never lower it, so a low chance is not printed."""
+    if chance > ALARM:
+        return f"Chance of a medically important or unknown species: {_percent(chance)}"
+    return "A medically important species is not ruled out."
+
+
+def _digests_file(out: Path) -> Path:
+    """It lists the digests of the files that identify last wrote under this name."""
+    return out.with_name(f".{out.name}.digests")
+
+
+def _refuse_to_replace(paths: list[Path], digests_file: Path) -> None:
+    ours = digests_file.read_text().split() if digests_file.exists() else []
+    for path in paths:
+        if path.exists() and (path.is_dir() or file_digest(path) not in ours):
+            raise InputError(f"{path} is there, and is not as identify wrote it. Name another --out, or delete it.")
+
+
+def _percent(probability: float) -> str:
+    """Never 0% or 100%, which no model knows."""
+    return "under 1%" if probability < 0.01 else "over 99%" if probability > 0.99 else f"{probability:.0%}"

@@ -1,0 +1,73 @@
+"""How training and prediction are started: --redo, and a process for each GPU."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from snakeclef.artifacts import fingerprint, source_digest
+from snakeclef.console import is_first_rank, say, some, under_torchrun
+from snakeclef.errors import Reported
+from snakeclef.runtime.context import STARTED, Context
+from snakeclef.runtime.host import visible_gpus
+from snakeclef.runtime.job import FoldJob
+from snakeclef.stages.predict import PredictStage
+from snakeclef.stages.train import TrainStage
+from snakeclef.workspace import write_text
+
+
+def run_on_every_gpu(method: Callable[[Any], None], stage: TrainStage | PredictStage, context: Context) -> bool:
+    """Return whether there was anything to do."""
+    name = method.__name__
+    stage.check_inputs()
+    if is_first_rank():
+        _mark_for_redo(stage, [job for job in stage.jobs if context.redoes(name, job.member)])
+    wait_for_all_ranks()
+    has_work = bool(stage.pending)
+    wait_for_all_ranks()
+    processes = context.recipe.hardware.processes or visible_gpus()
+    if has_work and processes > 1 and not under_torchrun():
+        _start_torchrun(name, processes, stage.jobs, context)
+        return True
+    if has_work:
+        method(stage)
+    if older := [job.name for job in stage.jobs if stage.outputs(job)[-1].state() == "code changed"]:
+        say(f"{name}: out of date, made by code that has since changed: {some(older)}. Kept; --redo {name} renews.")
+    return has_work
+
+
+def wait_for_all_ranks() -> None:
+    if under_torchrun():
+        from snakeclef.vision.distributed import join_world
+
+        join_world().barrier()
+
+
+def _mark_for_redo(stage: TrainStage | PredictStage, jobs: list[FoldJob]) -> None:
+    """Unless the same --redo was begun before by the same code, and then it goes on where it was."""
+    if not jobs:
+        return
+    request = fingerprint(source_digest(costly=True), [job.name for job in jobs])
+    marks = [output.redo_mark for job in jobs for output in stage.outputs(job)]
+    if not any(mark.exists() and mark.read_text() == request for mark in marks):
+        for job in jobs if isinstance(stage, TrainStage) else ():
+            job.checkpoint.unlink(missing_ok=True)
+        for mark in marks:
+            write_text(mark, request)
+
+
+def _start_torchrun(stage: str, processes: int, jobs: list[FoldJob], context: Context) -> None:
+    """Again after each rank that runs out of memory, since the ranks then take a smaller micro-batch."""
+    from snakeclef.vision.distributed import launch
+
+    def out_of_memory() -> set[Path]:
+        return {mark for job in jobs for mark in job.out_of_memory_marks.glob("*")}
+
+    limit = context.recipe.hardware.limit_minutes
+    environment = {STARTED: str(context.stop.deadline - 60 * limit)} if limit else {}
+    while True:
+        failed_before = out_of_memory()
+        try:
+            return launch(processes, [stage, *context.flags, "--lock-is-held"], environment)
+        except Reported:
+            if not out_of_memory() - failed_before:
+                raise

@@ -1,0 +1,140 @@
+"""The seven stages, wired together. A stage's fields are its inputs, and it reruns when its output's key changes."""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from snakeclef.config.member import ExternalMember, MemberConfig
+from snakeclef.console import is_first_rank, say
+from snakeclef.launch import run_on_every_gpu, wait_for_all_ranks
+from snakeclef.reporting.report import ReportInputs
+from snakeclef.runtime.context import GPU_STAGES, STAGE_NAMES, Context
+from snakeclef.runtime.job import FoldJob
+from snakeclef.runtime.planning import folds_to_train, left_out_members
+from snakeclef.stages.ensemble import EnsembleStage, ensemble
+from snakeclef.stages.folds import FoldsStage, folds
+from snakeclef.stages.predict import PredictStage, predict
+from snakeclef.stages.prepare import PrepareStage, prepare
+from snakeclef.stages.priors import PriorsStage, priors
+from snakeclef.stages.submit import SubmitStage, submit
+from snakeclef.stages.train import TrainStage, train
+from snakeclef.tables.dataset import Dataset
+
+METHODS: dict[str, Callable[[Any], Any]] = {
+    method.__name__: method for method in (prepare, folds, train, predict, priors, ensemble, submit)
+}
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """Each stage is put together when it is first asked for, since it reads what the stages before it stored."""
+
+    context: Context
+
+    def run(self, wanted: Sequence[str] = STAGE_NAMES, lock_is_held: bool = False, quiet: bool = False) -> None:
+        """A cheap stage before the wanted ones is brought up to date too. Training and prediction never are."""
+        context, last = self.context, max(map(STAGE_NAMES.index, wanted))
+        with context.workspace.locked() if is_first_rank() and not lock_is_held else nullcontext():
+            for name in STAGE_NAMES[: last + 1]:
+                wait_for_all_ranks()
+                worked = (name in wanted or name not in GPU_STAGES) and self.run_stage(name)
+                if name in wanted and not worked and not quiet:
+                    say(f"{name}: nothing to do")
+            wait_for_all_ranks()
+
+    def run_stage(self, name: str) -> bool:
+        """Return whether it had anything to do."""
+        if name in GPU_STAGES:
+            return run_on_every_gpu(METHODS[name], getattr(self, name), self.context)
+        return is_first_rank() and bool(METHODS[name](getattr(self, name)))
+
+    @cached_property
+    def prepare(self) -> PrepareStage:
+        context = self.context
+        return PrepareStage(
+            context.name, context.recipe, context.data, context.is_synthetic, context.workspace,
+            redo=context.redoes("prepare") and is_first_rank(), read_only=context.read_only,
+        )  # fmt: skip
+
+    @cached_property
+    def folds(self) -> FoldsStage:
+        return FoldsStage(self.dataset, self.context.recipe.folds, self.prepare.names, self.context.redoes("folds"))
+
+    @cached_property
+    def train(self) -> TrainStage:
+        context = self.context
+        record = None if context.validation_only else self.results / "recipe.json"
+        return TrainStage(self.jobs, self.left_out, context.recipe, self.dataset, record, context.stop)
+
+    @cached_property
+    def predict(self) -> PredictStage:
+        return PredictStage(self.jobs, self.context.recipe.hardware, self.context.stop)
+
+    @cached_property
+    def priors(self) -> PriorsStage:
+        fields, ranges = self.prepare.prior_fields, self.dataset.ranges
+        return PriorsStage(self.folds.train, fields, ranges, self.results, self.context.redoes("priors"))
+
+    @cached_property
+    def ensemble(self) -> EnsembleStage:
+        return EnsembleStage(
+            self.context.recipe, self.members, self.jobs, self.dataset, self.prepare.output.key, self.folds.train,
+            self.priors.fields, self.priors.output, self.prepare.venomous, self.results,
+            self.context.validation_only, self.context.redoes("ensemble"),
+        )  # fmt: skip
+
+    @cached_property
+    def submit(self) -> SubmitStage:
+        context = self.context
+        outputs = {
+            "prepare": [self.prepare.output],
+            "folds": [] if context.recipe.folds.file else [self.folds.output],
+            "train": [output for job in self.jobs for output in job.outputs.values()],
+            "predict": [job.scores for job in self.jobs],
+            "priors": [self.priors.output],
+            "ensemble": [self.ensemble.output],
+        }
+        report = ReportInputs(
+            context.name, context.recipe, context.is_synthetic, self.dataset, self.folds.train, self.jobs,
+            self.left_out, outputs,
+        )  # fmt: skip
+        submissions = context.workspace.submissions
+        return SubmitStage(report, self.prepare.names.name, submissions, self.results, context.redoes("submit"))
+
+    @property
+    def dataset(self) -> Dataset:
+        return self.prepare.dataset
+
+    @property
+    def results(self) -> Path:
+        return self.context.workspace.recipes / self.context.name
+
+    @cached_property
+    def left_out(self) -> dict[str, str]:
+        return left_out_members(self.context.recipe, len(self.dataset.photos))
+
+    @property
+    def members(self) -> dict[str, MemberConfig | ExternalMember]:
+        return {name: member for name, member in self.context.recipe.members.items() if name not in self.left_out}
+
+    @cached_property
+    def jobs(self) -> list[FoldJob]:
+        context, classes, labelled = self.context, self.dataset.classes, self.folds.train
+        usable_test = self.dataset.test[self.dataset.test["usable"]]
+        jobs: dict[tuple[str | None, int | None], FoldJob] = {}
+        for name, config in self.members.items():
+            if isinstance(config, ExternalMember):
+                continue
+            for fold in folds_to_train(name, config, labelled["fold"], self.folds.file):
+                predicts_test = not context.validation_only and not (config.final_fit and fold is not None)
+                test, start = (
+                    usable_test if predicts_test else usable_test[:0],
+                    jobs.get((config.start.start_from, fold)),
+                )
+                jobs[name, fold] = FoldJob(
+                    name, config, fold, classes, labelled, test, context.data, context.workspace, start
+                )
+        return list(jobs.values())

@@ -1,0 +1,53 @@
+"""The report as one self-contained page."""
+
+import base64
+import io
+import math
+from pathlib import Path
+from typing import Any
+
+from PIL import ImageOps
+
+from snakeclef import imaging
+from snakeclef.console import duration
+from snakeclef.reporting import TEMPLATES
+from snakeclef.reporting.charts import Axis, Chart
+
+THUMBNAIL = 168, 112
+
+
+def report_page(report: dict[str, Any], data: Path) -> str:
+    """`data`: the folder that the report's photos lie in."""
+    return TEMPLATES.get_template("report.html.jinja").render(
+        report, charts=_charts(report), duration=duration, thumbnail=lambda photo: photo and _thumbnail(data / photo)
+    )
+
+
+def _charts(report: dict[str, Any]) -> dict[str, Chart]:
+    charts = {}
+    for measure, label in (("loss", "training loss"), ("held_out_accuracy", "held-out accuracy, centre view")):
+        curves = {
+            model["name"]: [(line["epoch"], line[measure]) for line in model["learning"] if measure in line]
+            for model in report["models"]
+        }
+        if lines := {name: points for name, points in curves.items() if points}:
+            epochs, values = zip(*(point for points in lines.values() for point in points), strict=True)
+            charts[measure] = Chart(Axis.covering("epoch", epochs), Axis.covering(label, values), lines)
+    if analysis := report["analysis"]:
+        bands = [(max(1, band["least"] * band["most"]) ** 0.5, band["f1"]) for band in analysis["by_class_size"]]
+        least, most = (math.floor(math.log10(size)) for size in (bands[0][0], bands[-1][0]))
+        sizes = Axis("training photos of the class", [10**power for power in range(least, most + 2)], logarithmic=True)
+        charts["size"] = Chart(sizes, Axis.covering("mean F1", [1]), {"": bands})
+        bins = [(part["confidence"], part["accuracy"]) for part in analysis["calibration"]]
+        axes = Axis.covering("probability of the answer", [1]), Axis.covering("share that is right", [1])
+        charts["calibration"] = Chart(*axes, {"": bins}, diagonal=True)
+    return charts
+
+
+def _thumbnail(path: Path) -> str:
+    """Empty for a photo that is not there, as with outside members alone."""
+    if not imaging.check(path).digest:
+        return ""
+    jpeg = io.BytesIO()
+    ImageOps.fit(imaging.decode(path.read_bytes(), max(THUMBNAIL)), THUMBNAIL).save(jpeg, "JPEG", comment=b"")
+    return "data:image/jpeg;base64," + base64.b64encode(jpeg.getvalue()).decode()

@@ -1,0 +1,130 @@
+"""The facts of a run, as JSON. The page and the model card are drawn from them."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+
+from snakeclef.artifacts import FORMAT, Artifact
+from snakeclef.config.recipe import Recipe
+from snakeclef.runtime.job import FoldJob
+from snakeclef.scoring import analysis
+from snakeclef.scoring.metrics import class_scores
+from snakeclef.tables.dataset import Dataset
+from snakeclef.tables.scores import read_keys
+
+CURVE_POINTS = 200
+ANSWERED = ("observation_id", "members", "answer", "confidence")
+
+
+@dataclass(frozen=True)
+class ReportInputs:
+    name: str
+    recipe: Recipe
+    is_synthetic: bool
+    dataset: Dataset
+    train: pd.DataFrame
+    jobs: list[FoldJob]
+    left_out: dict[str, str]
+    outputs: dict[str, list[Artifact]]  # of each earlier stage
+
+    @property
+    def ensemble(self) -> Artifact:
+        return self.outputs["ensemble"][0]
+
+
+def report(run: ReportInputs, species_file: str) -> tuple[dict[str, Any], pd.DataFrame]:
+    """The facts, and a row for each species."""
+    ensemble = run.ensemble.manifest()
+    test = read_keys(run.ensemble.files[0], ANSWERED)
+    truth = run.dataset.test.drop_duplicates("observation_id").set_index("observation_id")["answer"]
+    test["class_id"] = truth[test["observation_id"]].to_numpy()
+    labelled = test[test["class_id"] != ""]
+    held_out = read_keys(run.ensemble.files[1], (*ANSWERED, "class_id"))
+    held_out = held_out[held_out["members"] == len(run.recipe.members) - len(run.left_out)]
+    answers, photos = (held_out, run.train) if len(held_out) else (labelled, run.dataset.test)
+    sizes = run.train["class_id"].value_counts().reindex(run.dataset.classes, fill_value=0)
+    species = analysis.by_species(answers, sizes)
+    species.insert(0, "name", run.dataset.names.reindex(species.index).fillna(species.index.to_series()))
+    facts = {
+        "format": FORMAT,
+        "recipe": run.name,
+        "synthetic": run.is_synthetic,
+        "held_out": ensemble["held_out"],
+        "decisions": ensemble["decisions"],
+        "test": {
+            "observations": len(test),
+            "without_photos": ensemble["test_observations_without_photos"],
+            **_scores(labelled["class_id"], labelled["answer"]),
+        },
+        "analysis": _analysis(run, answers, photos, species) | {"species_file": species_file} if len(answers) else None,
+        "seconds": {
+            stage: round(sum(made.manifest().get("seconds", 0) for made in outputs), 2)
+            for stage, outputs in run.outputs.items()
+        },
+        "models": [_model(job) for job in run.jobs],
+        "members_left_out": run.left_out,
+        "data": json.loads(run.outputs["prepare"][0].files[0].read_bytes()),
+        "settings": run.recipe.model_dump(mode="json"),
+    }
+    return facts, species
+
+
+def _analysis(run: ReportInputs, answers: pd.DataFrame, photos: pd.DataFrame, species: pd.DataFrame) -> dict[str, Any]:
+    def first_photo(table: pd.DataFrame, column: str, values: pd.Series) -> pd.Series:
+        rows = table[table["usable"] & table[column].isin(values)].drop_duplicates(column)
+        return values.map(rows.set_index(column)["location"]).fillna("")
+
+    def described(rows: pd.DataFrame) -> pd.DataFrame:
+        return rows.assign(
+            name=rows["class_id"].map(species["name"]),
+            answer_name=rows["answer"].map(species["name"]),
+            photo=first_photo(photos, "observation_id", rows["observation_id"]),
+            answer_photo=first_photo(run.train, "class_id", rows["answer"]),
+        )
+
+    bins = analysis.calibration(answers)
+    tables = {
+        "by_class_size": analysis.by_class_size(species),
+        "calibration": bins,
+        "confused_pairs": described(analysis.confused_pairs(answers)),
+        "surest_mistakes": described(analysis.surest_mistakes(answers)),
+    }
+    return {
+        "rows": "held-out" if photos is run.train else "test",
+        "calibration_error": float((bins["confidence"] - bins["accuracy"]).abs() @ bins["observations"] / len(answers)),
+    } | {name: table.to_dict("records") for name, table in tables.items()}
+
+
+def _model(job: FoldJob) -> dict[str, Any]:
+    lines, manifest = job.metrics(), job.weights.manifest()
+    stride = 1 + len(lines) // CURVE_POINTS
+    return {
+        "name": job.name,
+        "member": job.member,
+        "fold": job.fold,
+        "folder": str(job.weights.folder.relative_to(job.workspace.root)),
+        "step_folders": sorted({str(made.folder.relative_to(job.workspace.root)) for made in job.outputs.values()}),
+        "hardware": manifest["hardware"],
+        "licence": manifest.get("licence", "not recorded"),
+        "heads_by_photo": _head_scores(job),
+        "made_by_older_code": "code changed" in (job.weights.state(), job.scores.state()),
+        "learning": [line for place, line in enumerate(lines) if place % stride == 0 or "held_out_accuracy" in line],
+    }
+
+
+def _head_scores(job: FoldJob) -> dict[str, dict[str, dict[str, float]]]:
+    """For comparison only: the recipe has already declared which heads answer."""
+    guesses = pd.read_parquet(job.scores.files[1]).set_index("file_path")
+    labelled = {"held_out": (job.validation, "class_id"), "test": (job.test, "answer")}
+    return {
+        split: {str(head): _scores(photos.set_index("file_path")[label], guesses[head]) for head in guesses}
+        for split, (photos, label) in labelled.items()
+        if photos[label].ne("").any()
+    }
+
+
+def _scores(truth: pd.Series, guesses: pd.Series) -> dict[str, float]:
+    truth = truth[truth != ""]
+    return class_scores(truth.to_numpy(), guesses[truth.index].to_numpy()) if len(truth) else {}

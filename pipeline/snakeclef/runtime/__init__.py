@@ -1,0 +1,1 @@
+"""What a command works on: its context, its data's name, and its jobs."""

@@ -1,0 +1,39 @@
+"""From a recipe's members to the jobs that this data and this machine get."""
+
+from pathlib import Path
+
+import pandas as pd
+
+from snakeclef.config.member import MemberConfig
+from snakeclef.config.recipe import Recipe
+from snakeclef.errors import InputError
+from snakeclef.runtime.host import has_bf16_cpu, visible_gpus
+
+
+def left_out_members(recipe: Recipe, photos: int) -> dict[str, str]:
+    """With the reason for each."""
+    reasons: dict[str, str] = {}
+    for name, config in recipe.trained_members.items():
+        if config.max_photos and photos > config.max_photos:
+            reasons[name] = f"the data has more than {config.max_photos:,} photos (its max_photos)"
+        elif config.needs_bf16 and not (has_bf16_cpu() or visible_gpus()):
+            reasons[name] = "it would be three times as slow on this CPU (to run it anyway, set its needs_bf16=false)"
+        elif config.start.start_from in reasons:
+            reasons[name] = f"it starts from {config.start.start_from}"
+    if len(reasons) == len(recipe.members):
+        raise InputError(f"Every member is left out: {'; '.join(reasons.values())}.")
+    return reasons
+
+
+def folds_to_train(name: str, config: MemberConfig, folds: pd.Series, folds_file: Path) -> list[int | None]:
+    """The validation fold of each of the member's models. None trains on all the data."""
+    present = sorted(fold for fold in folds.unique().tolist() if fold >= 0)
+    wanted = present if config.folds == "all" else sorted(set(config.folds))
+    for fold in wanted:
+        if fold not in present or (folds == fold).all():
+            fault = "has no photos in" if fold not in present else "has no photos outside"
+            raise InputError(
+                f"members.{name} holds out fold {fold}, but {folds_file} {fault} it. Its folds are {present}. "
+                f"To split anew: --redo folds. To train on everything: --set 'members.{name}.folds=[]'"
+            )
+    return [*wanted, None] if config.final_fit or not wanted else [*wanted]

@@ -1,0 +1,1 @@
+"""From photos to batches: decoding, augmentation, TTA views and samplers."""

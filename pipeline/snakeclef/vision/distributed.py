@@ -1,0 +1,139 @@
+"""The ranks of a run. One process is a world of one, so there is one code path."""
+
+import atexit
+import gc
+import logging
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from functools import cache
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+
+from snakeclef.artifacts import PACKAGE
+from snakeclef.console import under_torchrun
+from snakeclef.errors import InputError, Reported, Stopped
+
+# The first rank may check or shrink every photo while the others wait. A rank that dies is noticed at once.
+PATIENCE = timedelta(hours=6)
+NEWEST_FIRST = ("bf16", "fp16", "fp32")
+
+
+@dataclass(frozen=True)
+class World:
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+    local_size: int = 1
+    # What the least of the ranks has, so that all choose alike.
+    precision: str = "fp32"
+    gpu_bytes: int = 0
+
+    def sum(self, values: Sequence[float]) -> list[float]:
+        return self._reduce(values, "SUM")
+
+    def max(self, *values: float) -> list[float]:
+        return self._reduce(values, "MAX")
+
+    def barrier(self) -> None:
+        self.sum([0])
+
+    @contextmanager
+    def first_rank_first(self) -> Iterator[None]:
+        """The first rank does the work, and the others then find it done."""
+        if self.rank:
+            self.barrier()
+        yield
+        if not self.rank:
+            self.barrier()
+        self.barrier()
+
+    def _reduce(self, values: Sequence[float], operation: str) -> list[float]:
+        """A CPU tensor travels by gloo, so the hosts agree without waiting for their cards."""
+        if self.size == 1:
+            return list(values)
+        tensor = torch.tensor(values, dtype=torch.float64)
+        dist.all_reduce(tensor, getattr(dist.ReduceOp, operation))
+        return tensor.tolist()
+
+
+@cache
+def join_world() -> World:
+    local_rank = int(os.environ["LOCAL_RANK"]) if under_torchrun() else 0
+    device = torch.device("cuda", local_rank) if torch.cuda.is_available() else torch.device("cpu")
+    if device.type == "cuda":
+        if local_rank >= torch.cuda.device_count():
+            raise InputError(f"There are more processes than GPUs ({torch.cuda.device_count()}). Start one for each.")
+        torch.cuda.set_device(device)
+        torch.backends.cudnn.benchmark = True
+    precision = native_precision(device)
+    gpu_bytes = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
+    if not under_torchrun():
+        return World(device, precision=precision, gpu_bytes=gpu_bytes)
+    dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=PATIENCE)
+    threading.Thread(target=_die_with_launcher, args=(os.getppid(),), daemon=True).start()
+    atexit.register(_leave_world)
+    world = World(device, dist.get_rank(), dist.get_world_size(), int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    oldest, smallest = world.max(NEWEST_FIRST.index(precision), -gpu_bytes)
+    return replace(world, precision=NEWEST_FIRST[int(oldest)], gpu_bytes=int(-smallest))
+
+
+def native_precision(device: torch.device) -> str:
+    """By what the silicon does: `torch.cuda.is_bf16_supported()` says yes on a T4, which only emulates it."""
+    if device.type == "cpu":
+        return "bf16" if torch.cpu._is_avx512_bf16_supported() else "fp32"
+    major, _ = torch.cuda.get_device_capability(device)
+    return "bf16" if major >= 8 else "fp16" if major == 7 else "fp32"
+
+
+def _die_with_launcher(launcher: int) -> None:
+    """torchrun's ranks outlive a `kill -9` of it, and would go on writing beside the rerun."""
+    while os.getppid() == launcher:
+        time.sleep(0.5)
+    os._exit(1)
+
+
+def _leave_world() -> None:
+    gc.collect()  # a DDP wrapper in a cycle would keep the group's threads alive
+    dist.destroy_process_group()
+    time.sleep(0.2)  # A gloo thread that frees its last tensor after Python has ended aborts the process.
+
+
+def launch(processes: int, arguments: Sequence[str], environment: Mapping[str, str]) -> None:
+    """Run `snakeclef ARGUMENTS` under torchrun, on this machine."""
+    from torch.distributed import run
+    from torch.distributed.elastic.multiprocessing.api import SignalException
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
+    path = os.pathsep.join(filter(None, [str(PACKAGE.parent), os.environ.get("PYTHONPATH")]))
+    threads = os.environ.get("OMP_NUM_THREADS", str(max(1, cores() // processes)))
+    # The ranks say what went wrong; torchrun would bury that under its own tracebacks.
+    for name in [name for name in logging.root.manager.loggerDict if name.startswith("torch.distributed.elastic")]:
+        logging.getLogger(name).setLevel(logging.CRITICAL)
+    flags = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={processes}", "-m", "snakeclef"]
+    try:
+        with mock.patch.dict(os.environ, environment, PYTHONPATH=path, OMP_NUM_THREADS=threads):
+            run.run(run.parse_args([*flags, *arguments]))
+    except SignalException:
+        raise Stopped from None
+    except ChildFailedError as error:
+        rank, failure = min(error.failures.items(), key=lambda failed: _remoteness(failed[1].exitcode))
+        raise Reported(rank, failure.exitcode) from None
+
+
+def _remoteness(exit_code: int) -> int:
+    """From the cause of a failure. The other ranks end in the same instant, for want of their peer or by torchrun."""
+    if exit_code == InputError.exit_code:
+        return 0
+    return 3 if exit_code == -signal.SIGTERM else 1 if exit_code < 0 else 2
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,0 +1,1 @@
+"""A trained network's outputs: logits for each view, and Grad-CAM."""

@@ -1,0 +1,1 @@
+"""Building a network from timm, and storing it."""

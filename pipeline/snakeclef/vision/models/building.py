@@ -1,0 +1,138 @@
+"""From a member's settings to its network."""
+
+from copy import deepcopy
+from typing import Any
+
+import torch
+from timm.layers import resample_abs_pos_embed
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from snakeclef.config.member import MemberConfig
+from snakeclef.errors import InputError
+from snakeclef.vision.models.backbones import classifier_layers, create_backbone
+from snakeclef.vision.models.network import FittedHead, Forward, Network, Top
+from snakeclef.vision.models.timm_patches import merge_tokens, skip_unread_tokens, suit_attention_to_the_cpu
+from snakeclef.vision.pim.network import PimNetwork
+
+CPU = torch.device("cpu")
+INITIALISERS = {"uniform_", "normal_", "kaiming_uniform_", "erfinv_", "mul_", "add_", "clamp_"}
+
+
+def create_network(config: MemberConfig, classes: int, device: torch.device, load: bool = True) -> Network:
+    return _placed(_build(config, classes, load), device)
+
+
+def _build(config: MemberConfig, classes: int, load: bool) -> Network:
+    torch.manual_seed(config.start.seed)
+    if config.model.head == "pim":
+        network: Network = PimNetwork(create_backbone(config, 0, load), config, classes)
+    else:
+        network = Network(create_backbone(config, classes, load))
+    return network
+
+
+def _placed(network: Network, device: torch.device) -> Network:
+    if device.type == "cpu":
+        suit_attention_to_the_cpu(network)
+    return network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload, no-any-return]
+
+
+def trained_part(network: Network, config: MemberConfig) -> Network:
+    return Top(network, config.steps.tuned_blocks) if config.steps.tuned_blocks else network
+
+
+def plain_head(network: Network, size: int) -> dict[str, Tensor] | None:
+    """Its weight [classes, width] and bias, unless the head is more than one linear map of the pooled features."""
+    layer, *others = classifier_layers(network.backbone)
+    if others or not isinstance(layer, nn.Linear | nn.Conv2d) or layer.bias is None:
+        return None
+    head = {"weight": layer.weight.detach().flatten(1), "bias": layer.bias.detach()}
+    return head if _logits_are_those_of(network, head, size) else None
+
+
+def set_head(network: Network, head: dict[str, Tensor], size: int) -> bool:
+    """False, and no change, for a backbone that does more than this to its pooled features, such as a BatchNorm."""
+    layers = [layer for layer in classifier_layers(network.backbone) if isinstance(layer, nn.Linear | nn.Conv2d)]
+    if any(layer.weight.numel() != head["weight"].numel() for layer in layers):
+        return False
+    before = [deepcopy(layer.state_dict()) for layer in layers]
+    for layer in layers:
+        layer.load_state_dict(head | {"weight": head["weight"].view_as(layer.weight)}, strict=False)
+    if _logits_are_those_of(network, head, size):
+        return True
+    for layer, state in zip(layers, before, strict=True):
+        layer.load_state_dict(state)
+    return False
+
+
+@torch.no_grad()
+def _logits_are_those_of(network: Network, head: dict[str, Tensor], size: int) -> bool:
+    was_training, device = network.training, network.mean.device
+    image = torch.arange(3 * size**2, device=device).sin().view(1, 3, size, size)
+    features = network.eval().backbone.forward_features(image)
+    logits, pooled = network.head(features), network.head(features, pre_logits=True)
+    network.train(was_training)
+    expected = pooled @ head["weight"].to(device).T + head["bias"].to(device)
+    return bool((logits - expected).norm() <= 0.01 * expected.norm())
+
+
+def load_from_member(network: Network, weights: dict[str, Tensor]) -> None:
+    """Load another member's weights, which may be for another size."""
+    backbone, ours = network.backbone, network.state_dict()
+    if (key := "backbone.pos_embed") in weights and weights[key].ndim == 3:
+        grid = backbone.patch_embed.grid_size
+        prefix = ours[key].shape[1] - grid[0] * grid[1]
+        weights[key] = resample_abs_pos_embed(weights[key], grid, num_prefix_tokens=prefix)
+    if misfits := [
+        key
+        for key in {*ours, *weights}
+        if key not in ours or key not in weights or ours[key].shape != weights[key].shape
+    ]:
+        raise InputError(f"start_from: {min(misfits)} does not carry over. Give both members one size and one head.")
+    network.load_state_dict(weights)
+
+
+class _WithoutInitialising(TorchFunctionMode):
+    """Drawing ViT-L's random weights takes seconds, and stored ones are about to replace them."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        target, name = args[0] if args else (kwargs or {}).get("tensor"), function.__name__
+        if isinstance(target, nn.Parameter) and name in INITIALISERS:
+            return target
+        return function(*args, **(kwargs or {}))
+
+
+def with_weights(config: MemberConfig, weights: dict[str, Tensor], classes: int, device: torch.device) -> Network:
+    """For prediction only."""
+    with _WithoutInitialising():
+        network = trained_part(_build(config, classes, load=False), config)
+    network.load_state_dict(weights, assign=True)
+    if config.model.head == "linear":
+        skip_unread_tokens(network.backbone)
+    if config.tta.merge_tokens:
+        merge_tokens(network.backbone)
+    return _placed(network, device)
+
+
+def restore(config: MemberConfig, weights: dict[str, Tensor], classes: int, device: torch.device) -> Forward:
+    """What was trained, from its stored weights. It needs no download."""
+    if not config.is_linear_probe:
+        return with_weights(config, weights, classes, device)
+    head = FittedHead(weights["weight"].shape[1], classes, device=device)
+    head.load_state_dict(weights)
+    return head
+
+
+def restore_whole(config: MemberConfig, weights: dict[str, Tensor], classes: int, device: torch.device) -> Network:
+    """From pixels to logits. A frozen member stores only what it trained, so its backbone is loaded again."""
+    if not config.steps.frozen:
+        return with_weights(config, weights, classes, device)
+    network = create_network(config, classes, device)
+    if not config.is_linear_probe:
+        network.load_state_dict(weights, strict=False)
+    elif not set_head(network, weights, config.model.size):
+        raise InputError(
+            f"{config.model.backbone} has a head of its own kind, which cannot take a fitted one. Fine-tune it."
+        )
+    return network

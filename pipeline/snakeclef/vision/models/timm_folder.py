@@ -1,0 +1,46 @@
+"""A whole network as a timm folder, with what stands on the backbone in a file beside it."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from timm.models._hub import save_config_for_hf
+
+from snakeclef.config.member import MemberConfig
+from snakeclef.vision.models.building import with_weights
+from snakeclef.vision.models.network import Network
+from snakeclef.vision.models.weights import load_weights, save_weights
+
+BACKBONE, HEAD, CONFIG = "model.safetensors", "pim.safetensors", "config.json"
+
+
+def save_network(
+    network: Network, config: MemberConfig, classes: Sequence[str], names: Sequence[str], folder: Path
+) -> None:
+    backbone = network.backbone
+    save_weights(folder / BACKBONE, backbone.state_dict(), classes)
+    if added := {key: value for key, value in network.state_dict().items() if not key.startswith("backbone.")}:
+        save_weights(folder / HEAD, added, classes)
+    # So that timm's own transform for this model gives our centre view.
+    backbone.pretrained_cfg = backbone.pretrained_cfg | {
+        "input_size": (3, config.model.size, config.model.size),
+        "crop_pct": config.tta.crop_fraction,
+        "crop_mode": "squash" if config.tta.squash else "center",
+        "interpolation": "bilinear" if config.tta.squash else "bicubic",
+        "num_classes": backbone.num_classes,
+        "custom_load": False,
+    }
+    for stale in ("test_input_size", "test_crop_pct"):
+        backbone.pretrained_cfg.pop(stale, None)
+    labels = {"label_names": list(classes), "label_descriptions": dict(zip(classes, names, strict=True))}
+    path: Any = folder / CONFIG  # timm asks for a str, and its older versions need a Path
+    save_config_for_hf(backbone, path, {} if added else labels, backbone.shaping_arguments)
+
+
+def load_network(config: MemberConfig, classes: Sequence[str], folder: Path, device: torch.device) -> Network:
+    """From the folder alone: no download, and no file that the member started from."""
+    weights = {f"backbone.{key}": value for key, value in load_weights(folder / BACKBONE, classes).items()}
+    weights |= load_weights(folder / HEAD, classes) if config.model.head == "pim" else {}
+    local = config.replace(backbone=f"local-dir:{folder}")
+    return with_weights(local, weights, len(classes), device)

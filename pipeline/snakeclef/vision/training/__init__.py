@@ -1,0 +1,1 @@
+"""The training steps: the feature cache, the linear probe and fine-tuning."""

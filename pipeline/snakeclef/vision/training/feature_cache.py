@@ -1,0 +1,142 @@
+"""The cache of a backbone's outputs. It sees each photo once, for every fold, epoch and head."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import pandas as pd
+
+from snakeclef.artifacts import FORMAT, Artifact, fingerprint, source_digest
+from snakeclef.config.member import MemberConfig
+from snakeclef.errors import RunError
+from snakeclef.runtime.job import FoldJob
+from snakeclef.vision.data.datasets import TrainingDataset, ViewDataset, augmented_photos, photo_views
+from snakeclef.vision.data.photos import ShrunkPhotos
+from snakeclef.vision.inference.forward import Chunk, chunks, infer
+from snakeclef.vision.machine import Machine
+from snakeclef.vision.models.building import create_network, restore_whole
+from snakeclef.vision.models.network import Network, Trunk
+from snakeclef.vision.models.weights import load_weights
+from snakeclef.workspace import atomic
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Cached arrays in the order of a table of photos. They stay on disk until asked for."""
+
+    parts: list[Path]
+    places: np.ndarray  # [photos, 2]: the part, and the row in it
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        part, row = self.places[index]
+        return np.array(_mapped(self.parts[part])["value"][row])
+
+    def stacked(self) -> np.ndarray:
+        count = len(self.places)
+        return np.fromiter(map(self.__getitem__, range(count)), np.dtype((np.float32, self[0].shape)), count)
+
+
+@dataclass(frozen=True)
+class FeatureCache:
+    job: FoldJob
+    config: MemberConfig
+    view: str
+    tuned_blocks: int = 0  # 0: the features under the head. More: the tokens that enter those last blocks.
+    trained: Artifact | None = None  # the backbone's weights, if they are not the pretrained ones
+
+    @classmethod
+    def of(cls, job: FoldJob, view: str = "centre") -> Self:
+        """What a frozen member reads, or what LP-FT fits its head on."""
+        config = job.config
+        if config.steps.frozen:
+            return cls(job, config, view, config.steps.tuned_blocks)
+        return cls(job, config.replace(size=config.size_in(0), crop_fraction=1.0), view)
+
+    @property
+    def folder(self) -> Path:
+        config, tta = self.config, self.config.tta
+        settings = config.model.backbone, config.model.size, config.model.pool, tta.crop_fraction, tta.squash
+        weights = (self.trained.digest(), tta.merge_tokens) if self.trained else self.job.start_digest
+        key = fingerprint(FORMAT, settings, weights, self.view, self.tuned_blocks, source_digest(costly=True))
+        return self.job.workspace.cache / f"features-{key}"
+
+    def lacks(self, photos: pd.DataFrame) -> np.ndarray:
+        return self._index()[1].index.get_indexer(pd.Index(photos["digest"])) < 0
+
+    def rows(self, photos: pd.DataFrame) -> Rows:
+        parts, places = self._index()
+        return Rows(parts, places.loc[photos["digest"]].to_numpy())
+
+    def fill(self, photos: pd.DataFrame, machine: Machine) -> None:
+        """Compute what is lacking, on all ranks."""
+        photos = photos.drop_duplicates("digest")
+        lacking = self.lacks(photos)
+        machine.world.barrier()
+        if not lacking.any():
+            return
+        # Chunks are cut from all the photos, so that a resumed run forms the same batches and the same bits.
+        work: list[Chunk] = [rows for chunk in chunks(len(photos)) if (rows := [row for row in chunk if lacking[row]])]
+        trunk = Trunk(self._network(machine), self.tuned_blocks)
+        dataset = photo_views(self.job.data, photos, self.config, (self.view,))
+        for chunk, outputs in infer(trunk, dataset, work, machine, f"{self.job.member} features"):
+            if not np.abs(outputs).max() < np.finfo(np.float16).max:
+                raise RunError(f"{self.job.member} gives features that overflow. Try --set hardware.precision=fp32.")
+            digests = photos["digest"].iloc[list(chunk)].tolist()
+            # The features come with the tokens for little more, and serve a member that only fits a head.
+            replace(self, tuned_blocks=0)._write(digests, outputs[:, 0, -1].astype(np.float32))
+            if self.tuned_blocks:
+                self._write(digests, outputs[:, 0, :-1].astype(np.float16))
+
+    def _network(self, machine: Machine) -> Network:
+        classes = self.job.classes.tolist()
+        if not self.trained:
+            return create_network(self.config, len(classes), machine.device)
+        return restore_whole(self.config, load_weights(self.trained.files[0], classes), len(classes), machine.device)
+
+    def _write(self, digests: list[str], values: np.ndarray) -> None:
+        part = np.empty(len(digests), [("digest", "U16"), ("value", values.dtype, values.shape[1:])])
+        part["digest"], part["value"] = digests, values
+        with atomic(self.folder / f"{fingerprint(digests)}.npy") as draft, draft.open("wb") as file:
+            np.save(file, part)
+
+    def _index(self) -> tuple[list[Path], pd.DataFrame]:
+        parts = sorted(filter(_is_whole, self.folder.glob("*.npy")))
+        places = {
+            digest: (part, row)
+            for part, path in enumerate(parts)
+            for row, digest in enumerate(_mapped(path)["digest"].tolist())
+        }
+        return parts, pd.DataFrame(list(places.values()), pd.Index(list(places), dtype=str))
+
+
+def training_inputs(job: FoldJob, fill: tuple[int, ...], shrunk: ShrunkPhotos | None) -> TrainingDataset:
+    """Cached tokens for a frozen member, and photos for any other. So is `view_inputs`."""
+    if not job.config.steps.frozen:
+        return augmented_photos(job, fill, shrunk)
+    rows = FeatureCache.of(job).rows(job.train)
+    return TrainingDataset(lambda epoch, index: rows[index], job.labels(job.train))
+
+
+def view_inputs(job: FoldJob, photos: pd.DataFrame, views: Sequence[str]) -> ViewDataset:
+    if not job.config.steps.frozen:
+        return photo_views(job.data, photos, job.config, views)
+    by_view = [FeatureCache.of(job, view).rows(photos) for view in views]
+    return ViewDataset(lambda index: np.stack([rows[index] for rows in by_view]), len(views) * job.config.model.size**2)
+
+
+def _is_whole(path: Path) -> bool:
+    """A part that was cut off counts as lacking, and is computed again."""
+    try:
+        _mapped(path)
+    except (ValueError, EOFError):
+        return False
+    return True
+
+
+@lru_cache(128)  # each map holds a file open
+def _mapped(path: Path) -> np.ndarray:
+    part: np.ndarray = np.load(path, mmap_mode="r")
+    return part

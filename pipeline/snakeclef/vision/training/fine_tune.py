@@ -1,0 +1,136 @@
+"""Fine-tuning: the training loop, with its checkpoints. `Trainer.step` is the gradient step."""
+
+import json
+import math
+import shutil
+import time
+
+import torch
+from torch import Tensor
+
+from snakeclef.artifacts import fingerprint
+from snakeclef.console import progress as progress_bar
+from snakeclef.console import say
+from snakeclef.errors import OutOfGpuMemory, RunError, Stopped
+from snakeclef.runtime.job import METRICS, FoldJob
+from snakeclef.vision.data.batching import Batching, steps
+from snakeclef.vision.data.datasets import loading
+from snakeclef.vision.data.photos import ShrunkPhotos
+from snakeclef.vision.machine import Machine
+from snakeclef.vision.models.building import create_network, load_from_member, set_head, trained_part
+from snakeclef.vision.models.network import Network
+from snakeclef.vision.models.weights import load_weights
+from snakeclef.vision.training.checkpoint import Progress, load_checkpoint, save_checkpoint
+from snakeclef.vision.training.dry_run import DryRun
+from snakeclef.vision.training.feature_cache import training_inputs
+from snakeclef.vision.training.learning_curve import mean_loss, validation_accuracy
+from snakeclef.vision.training.optimiser import layer_decay, learning_rate
+from snakeclef.vision.training.results import StepResult
+from snakeclef.vision.training.trainer import Trainer
+from snakeclef.workspace import write_text
+
+# The host reads the loss, and so waits for the device, once in this many steps.
+REPORT_STEPS = 50
+
+
+def fine_tune(job: FoldJob, dry_run: DryRun, machine: Machine, disk_needed: float) -> StepResult:
+    """With the largest micro-batch that has not run out of memory."""
+    shrunk = _shrunk_photos(job, machine, disk_needed)
+    compiled = machine.compiles(dry_run.training * len(job.train) * job.config.training.epochs)
+    marks = {way: job.out_of_memory_marks / fingerprint(machine.world.gpu_bytes, way) for way in dry_run.batchings}
+    untried = [way for way, mark in marks.items() if not mark.exists()]
+    machine.world.barrier()
+    for batching in untried:
+        try:
+            return training_loop(job, batching, machine, shrunk, compiled)
+        except torch.OutOfMemoryError:
+            job.out_of_memory_marks.mkdir(parents=True, exist_ok=True)
+            marks[batching].touch()
+            if machine.world.size > 1:  # The other ranks are waiting inside the step, so all must start again.
+                raise OutOfGpuMemory from None
+        say(f"{job.name}: out of memory with a micro-batch of {batching.micro_batch}. Going on with a smaller one.")
+        machine.free_memory()
+    shutil.rmtree(job.out_of_memory_marks, ignore_errors=True)
+    raise RunError(f"{job.name} does not fit in the GPU's memory. Free the GPU, or choose a smaller size or backbone.")
+
+
+def training_loop(
+    job: FoldJob, batching: Batching, machine: Machine, shrunk: ShrunkPhotos | None = None, compiled: bool = False
+) -> StepResult:
+    began, world, photos, epochs = time.monotonic(), machine.world, len(job.train), job.config.training.epochs
+    trainer, progress = _start_or_resume(job, batching, machine, compiled)
+    schedule = photos, epochs, job.config.start.seed, batching, world.rank, progress.position
+    batch_indices = (batch for step in steps(*schedule) for batch in step.micro_batches)
+    losses: list[Tensor] = []
+    saved, began = time.monotonic(), began - progress.seconds
+    with (
+        loading(training_inputs(job, trainer.network.mean_colour, shrunk), batch_indices, machine) as next_batch,
+        progress_bar(job.name, photos * epochs, progress.epoch * photos + progress.offset) as bar,
+    ):
+        for step in steps(*schedule):
+            # The rate of the step's middle: at its start the first step would have none, and it may be the only one.
+            middle = step.start.epoch + (step.start.offset + step.photos / 2) / photos
+            rate = learning_rate(job.config.training, batching.total, middle / epochs)
+            losses.append(trainer.step(step, next_batch, rate))
+            progress.epoch, progress.offset = step.end
+            progress.seconds, epochs_done = time.monotonic() - began, progress.epoch + progress.offset / photos
+            trainer.update_average(step.photos / photos / epochs, epochs_done / epochs)
+            bar.update(step.photos)
+
+            save_is_due = time.monotonic() - saved > 60 * machine.settings.checkpoint_minutes
+            stopping, saving = world.max(machine.stop.is_due(), save_is_due)
+            if len(losses) == REPORT_STEPS or not progress.offset:
+                line = {"epoch": epochs_done, "lr": rate, "seconds": progress.seconds} | mean_loss(losses, job, machine)
+                if not progress.offset:
+                    line |= validation_accuracy(trainer.network, job, progress.epoch, machine)
+                progress.metrics.append(line)
+                losses.clear()
+                bar.set_postfix({"epoch": f"{epochs_done:.1f}", "loss": f"{line.get('loss', math.nan):.3f}"}, False)
+                if not world.rank:
+                    write_text(job.work_folder / METRICS, "".join(json.dumps(line) + "\n" for line in progress.metrics))
+            if (stopping or saving) and progress.epoch < epochs:
+                if not world.rank:
+                    save_checkpoint(job.checkpoint, progress, trainer.state())
+                world.barrier()
+                saved = time.monotonic()
+                if stopping:
+                    raise Stopped
+    facts = {"seconds": progress.seconds, "source": progress.source, "last": progress.metrics[-1]}
+    return StepResult(trainer.network.state_dict(), facts | {"total_batch": batching.total})
+
+
+def _start_or_resume(job: FoldJob, batching: Batching, machine: Machine, compiled: bool) -> tuple[Trainer, Progress]:
+    progress, state = load_checkpoint(job.checkpoint) if job.checkpoint.exists() else (Progress(), {})
+    network = trained_part(_starting_network(job, machine, is_resumed=bool(state)), job.config)
+    if batching.checkpointing:
+        network.backbone.set_grad_checkpointing()
+    # A checkpoint of 0.1.0 records no layer decay, and its default did not follow the depth.
+    progress.layer_decay = progress.layer_decay or layer_decay(network, job.config.training, by_depth=not state)
+    config = job.config.replace(layer_decay=progress.layer_decay)
+    trainer = Trainer(network, config, torch.tensor(job.class_sizes), machine, compiled)
+    if state:
+        trainer.restore(state)
+        place = f"in epoch {progress.epoch + 1}, after {progress.offset:,} of its photos"
+        say(f"{job.name}: resuming {place if progress.epoch < config.training.epochs else 'after its last epoch'}")
+    return trainer, progress
+
+
+def _starting_network(job: FoldJob, machine: Machine, is_resumed: bool) -> Network:
+    classes = job.classes.tolist()
+    network = create_network(job.config, len(classes), machine.device, load=not (is_resumed or job.start))
+    if job.start and not is_resumed:
+        load_from_member(network, load_weights(job.start.weights.files[0], classes))
+    if "fit head" in job.outputs and not is_resumed:
+        set_head(network, load_weights(job.outputs["fit head"].files[0], classes), job.config.model.size)
+    return network
+
+
+def _shrunk_photos(job: FoldJob, machine: Machine, disk_needed: float) -> ShrunkPhotos | None:
+    shrunk = ShrunkPhotos.plan(job.workspace.cache, job.labelled, job.config)
+    with machine.world.first_rank_first():
+        if shrunk and not machine.world.rank and shrunk.has_room(disk_needed):
+            shrunk.write(job.data, machine.stop)
+    if shrunk and shrunk.bytes_to_write():
+        say("The disk has no room for shrunk photos, so they are read in place.")
+        return None
+    return shrunk
