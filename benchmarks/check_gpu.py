@@ -16,6 +16,8 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import load_file
+from snakeclef.vision.configs.building import create_network
+from snakeclef.vision.configs.timm_patches import merge_tokens
 
 import steps
 from measure import PIPELINE, run_snakeclef
@@ -26,8 +28,6 @@ from snakeclef.pipeline import Pipeline
 from snakeclef.runtime.context import open_context
 from snakeclef.stopping import Stop
 from snakeclef.tables.synthetic import write_download
-from snakeclef.vision.models.building import create_network
-from snakeclef.vision.models.timm_patches import merge_tokens
 from snakeclef.vision.training.dry_run import dry_run
 from snakeclef.vision.training.trainer import Trainer
 
@@ -42,24 +42,24 @@ def member(name: str) -> MemberConfig:
     return steps.untrained(load_recipe(recipe_path("paper")).trained_members[name])
 
 
-def toy_flags(folder: Path, out: str, model: MemberConfig | None = None) -> list[str]:
+def toy_flags(folder: Path, out: str, config: MemberConfig | None = None) -> list[str]:
     if not (folder / "data").exists():
         write_download(folder / "data", classes=6, most=24, test_each=2, side=40)
-    settings = model.model_dump(mode="json", exclude_defaults=True) if model else TOY
+    settings = config.model_dump(mode="json", exclude_defaults=True) if config else TOY
     (folder / "toy.toml").write_text("[members.m]\n" + "".join(f"{k} = {json.dumps(v)}\n" for k, v in settings.items()))
     return [str(folder / "data"), str(folder / "toy.toml"), str(folder / out)]
 
 
-def toy_run(folder: Path, out: str, model: MemberConfig | None = None):
-    data, recipe, out = toy_flags(folder, out, model)
+def toy_run(folder: Path, out: str, config: MemberConfig | None = None):
+    data, recipe, out = toy_flags(folder, out, config)
     return Pipeline(open_context(Path(data), recipe, Path(out), ["hardware.processes=1", "hardware.precision=fp32"]))
 
 
 def gradient(compiled: bool = False, **settings) -> torch.Tensor:
-    machine, model = steps.this_machine(**settings), MemberConfig(**TOY)
-    network = create_network(model, 4, machine.device)
+    machine, config = steps.this_machine(**settings), MemberConfig(**TOY)
+    network = create_network(config, 4, machine.device)
     torch.nn.init.normal_(network.backbone.head.weight, std=0.1)
-    objective = Trainer(network, model, torch.ones(4), machine, compiled).objective
+    objective = Trainer(network, config, torch.ones(4), machine, compiled).objective
     images, targets = torch.randn(4, 3, 32, 32).to(machine.device), torch.eye(4, device=machine.device)
     with machine.autocast():
         loss = objective(images, targets, targets.sum(0))
@@ -100,7 +100,7 @@ def batch_search(folder: Path) -> str:
     run.run(["folds"])
     way = dry_run(run.jobs[0], steps.this_machine()).batchings[0]
     return (
-        f"{run.jobs[0].config.model.backbone} takes {way.micro_batch} photos a card"
+        f"{run.jobs[0].config.model.backbone} takes {way.micro_batch} photos a GPU"
         + ", recomputing" * way.checkpointing
     )
 
@@ -122,13 +122,13 @@ def resume(folder: Path) -> str:
 
 
 def nccl(folder: Path) -> str:
-    cards = torch.cuda.device_count()
-    if cards == 1:
+    gpus = torch.cuda.device_count()
+    if gpus == 1:
         torch.distributed.init_process_group("nccl", store=torch.distributed.HashStore(), rank=0, world_size=1)
         torch.distributed.all_reduce(torch.ones(1, device="cuda"))
         torch.distributed.destroy_process_group()
-        return "NCCL starts. With one card, NO EXCHANGE between cards was checked"
-    ranks = 2 ** min(3, cards.bit_length() - 1) if cards else 2  # so that they divide the batch
+        return "NCCL starts. With one GPU, NO EXCHANGE between GPUs was checked"
+    ranks = 2 ** min(3, gpus.bit_length() - 1) if gpus else 2  # so that they divide the batch
     for out, count in (("one", 1), ("all", ranks)):
         flags = [
             f"--{flag}={value}" for flag, value in zip(("data", "recipe", "out"), toy_flags(folder, out), strict=True)
@@ -139,38 +139,38 @@ def nccl(folder: Path) -> str:
             run_snakeclef("train", *flags)
         else:
             subprocess.run([sys.executable, *launcher, PIPELINE / "03_train.py", *flags], check=True)
-    what = f"weights from {ranks} ranks by {'NCCL' if cards else 'gloo'} and from one process"
+    what = f"weights from {ranks} ranks by {'NCCL' if gpus else 'gloo'} and from one process"
     return same_weights(folder, "all", "one", what)
 
 
 def step_ratio(name: str, sides: list[str]) -> str:
-    """One side at a time, with a batch that the card holds."""
-    machine, model, rates = steps.this_machine(), member(name), {}
+    """One side at a time, with a batch that the GPU holds."""
+    machine, config, rates = steps.this_machine(), member(name), {}
     batch, rounds, compiled = steps.sizes(machine)
     batch = max(2, min(batch, 2 ** (machine.world.gpu_bytes >> 32).bit_length() // 2)) if compiled else batch
     makers = {
-        "timm": lambda: steps.stock_subjects(model, batch, machine, compiled),
-        "ours": lambda: {"": steps.ours(model, batch, machine, compiled)(0)},
+        "timm": lambda: steps.stock_subjects(config, batch, machine, compiled),
+        "ours": lambda: {"": steps.ours(config, batch, machine, compiled)(0)},
         "ours with skip_dropped": lambda: {
-            "": steps.ours(model, batch, steps.this_machine(skip_dropped=True), compiled)(0)
+            "": steps.ours(config, batch, steps.this_machine(skip_dropped=True), compiled)(0)
         },
     }
     for side in sides:
         rates[side] = 1 / min(
-            cost.of_a_photo(model) for cost in steps.costs(makers[side](), batch, rounds, machine).values()
+            cost.of_a_photo(config) for cost in steps.costs(makers[side](), batch, rounds, machine).values()
         )
         steps.release()
     listed = "; ".join(f"{side} {rate:.0f} photos/s ({rate / rates['timm']:.2f}x)" for side, rate in rates.items())
-    return f"{model.model.backbone}, {batch} at once: {listed}. The aim on an H100 is 1.25x, and 500/s for ViT-L"
+    return f"{config.model.backbone}, {batch} at once: {listed}. The aim on an H100 is 1.25x, and 500/s for ViT-L"
 
 
 def merging(_: Path) -> str:
     """With no positions, the patches of a striped picture have twins, so merging them should change nothing."""
-    machine, model = steps.this_machine(), member("vit-l-384")
-    network = create_network(model, 64, machine.device).eval()
+    machine, config = steps.this_machine(), member("vit-l-384")
+    network = create_network(config, 64, machine.device).eval()
     torch.nn.init.zeros_(network.backbone.pos_embed)
     torch.nn.init.normal_(network.backbone.head.weight, std=0.1)
-    images = torch.randn(16, 3, model.model.size, 1, device=machine.device).repeat(1, 1, 1, model.model.size)
+    images = torch.randn(16, 3, config.model.size, 1, device=machine.device).repeat(1, 1, 1, config.model.size)
 
     def timed() -> tuple[torch.Tensor, float]:
         with torch.no_grad(), machine.autocast(keep_casts=True):

@@ -27,7 +27,7 @@ def main() -> None:
     parser.add_argument("recipe", nargs="?", default="paper")
     recipe = parser.parse_args().recipe
     members = load_recipe(recipe_path(recipe)).trained_members
-    for name, model in members.items():
+    for name, config in members.items():
         with tempfile.TemporaryDirectory() as temporary:
             folder = Path(temporary)
             write_download(folder / "data", classes=2, most=2, test_each=1, side=512)
@@ -35,7 +35,7 @@ def main() -> None:
                 folder / "data" / TRAIN, index=False
             )
             pd.read_csv(folder / "data" / TEST, dtype=str).head(1).to_csv(folder / "data" / TEST, index=False)
-            apart(write_checkpoint, model.model.backbone, folder / "mae.pth")
+            apart(write_checkpoint, config.model.backbone, folder / "mae.pth")
             settings = [f"members.{other}.max_photos=1" for other in members if other != name]
             settings += [
                 "members.*.epochs=1",

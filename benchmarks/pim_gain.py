@@ -17,8 +17,8 @@ RECIPES = Path(__file__).with_name("recipes")
 RESAMPLES = 2000
 
 
-def guesses(recipe: Path, fold: int, options: argparse.Namespace) -> pd.DataFrame:
-    """A row for each held-out or answered test photo: its split, its class_id, and each member's guess."""
+def predictions(recipe: Path, fold: int, options: argparse.Namespace) -> pd.DataFrame:
+    """A row for each validation or labelled test photo: its split, its class_id, and each member's prediction."""
     overrides = [f"members.*.folds=[{fold}]", f"members.*.seed={fold}", *options.set]
     run = Pipeline(open_context(options.data, str(recipe), options.out, overrides))
     run.run(["train", "predict"])
@@ -51,16 +51,16 @@ def compare(table: pd.DataFrame) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True)
-    parser.add_argument("--answers", type=Path, help="also score the test photos that this CSV answers")
+    parser.add_argument("--answers", type=Path, help="also score the test photos that this CSV labels")
     parser.add_argument("--out", type=Path, default=Path())
     parser.add_argument("--backbones", nargs="+", default=["resnet18", "vit-tiny"])
     parser.add_argument("--folds", nargs="+", type=int, default=[1, 2, 3], help="fold 0 chose the settings")
     parser.add_argument("--set", nargs="+", default=[])
     options = parser.parse_args()
     for backbone in options.backbones:
-        table = pd.concat(guesses(RECIPES / f"pim-{backbone}.toml", fold, options) for fold in options.folds)
+        table = pd.concat(predictions(RECIPES / f"pim-{backbone}.toml", fold, options) for fold in options.folds)
         for split, photos in table.groupby("split"):
-            print(f"{backbone}, {'test' if split == 'test' else 'held out'}, {compare(photos)}")
+            print(f"{backbone}, {'test' if split == 'test' else 'validation'}, {compare(photos)}")
 
 
 if __name__ == "__main__":

@@ -17,10 +17,10 @@ def call(module: str, function: str, *arguments: object) -> list[Row]:
 
 
 def main() -> None:
-    parts = ["yardstick", "schedule", "step", "loader", "tables", "commands"]
+    parts = ["baseline", "schedule", "step", "loader", "tables", "commands"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=parts, help=f"some of {', '.join(parts)}")
-    parser.add_argument("--data", type=Path, help="snakes35, for the yardstick")
+    parser.add_argument("--data", type=Path, help="snakes35, for the baseline")
     parser.add_argument("--answers", type=Path, help="its test answers")
     parser.add_argument("--photos", type=Path, help="a folder of 1024 px JPEGs for the loader; else synthetic ones")
     parser.add_argument("--json", action="store_true")
@@ -28,7 +28,7 @@ def main() -> None:
     if strangers := set(options.parts) - set(parts):
         parser.error(f"there is no part {min(strangers)}")
     calls = {
-        "yardstick": ("yardstick", "rows", options.data, options.answers),
+        "baseline": ("baseline", "rows", options.data, options.answers),
         "schedule": ("steps", "schedule_rows"),
         "step": ("steps", "step_rows"),
         "loader": ("loader", "rows", options.photos),
@@ -37,8 +37,8 @@ def main() -> None:
     }
     results = []
     for part in options.parts:
-        if part == "yardstick" and not (options.data and options.answers):
-            print("The yardstick is left out: it needs --data and --answers.", file=sys.stderr)
+        if part == "baseline" and not (options.data and options.answers):
+            print("The baseline is left out: it needs --data and --answers.", file=sys.stderr)
             continue
         for row in apart(call, *calls[part]):
             results.append(asdict(row) | {"part": part, "holds": row.holds})

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import timm
 import torch
+from snakeclef.vision.configs.building import create_network
 
 import stock
 from measure import Row
@@ -19,7 +20,6 @@ from snakeclef.stopping import Stop
 from snakeclef.vision.data.batching import Batching, Position, steps
 from snakeclef.vision.distributed import join_world
 from snakeclef.vision.machine import Machine
-from snakeclef.vision.models.building import create_network
 from snakeclef.vision.training.trainer import Trainer
 
 CLASSES, PHOTOS = 1572, 270_251
@@ -31,8 +31,8 @@ class Cost(NamedTuple):
     photo: float  # forward and backward
     update: float  # of the optimiser, once for a total batch
 
-    def of_a_photo(self, model: MemberConfig) -> float:
-        return self.photo + self.update / model.training.batch
+    def of_a_photo(self, config: MemberConfig) -> float:
+        return self.photo + self.update / config.training.batch
 
 
 class Subject(NamedTuple):
@@ -44,17 +44,17 @@ def this_machine(**settings) -> Machine:
     return Machine(join_world(), HardwareConfig(**settings), Stop())
 
 
-def untrained(model: MemberConfig) -> MemberConfig:
-    return model.replace(pretrained=False)
+def untrained(config: MemberConfig) -> MemberConfig:
+    return config.replace(pretrained=False)
 
 
-def ours(model: MemberConfig, batch: int, machine: Machine, compiled: bool = False) -> Callable[[int], Subject]:
+def ours(config: MemberConfig, batch: int, machine: Machine, compiled: bool = False) -> Callable[[int], Subject]:
     """For each epoch, a step as that epoch takes it."""
-    network = create_network(model, CLASSES, machine.device, load=False)
-    trainer, seeds = Trainer(network, model, torch.ones(CLASSES), machine, compiled), itertools.count()
+    network = create_network(config, CLASSES, machine.device, load=False)
+    trainer, seeds = Trainer(network, config, torch.ones(CLASSES), machine, compiled), itertools.count()
 
     def subject(epoch: int) -> Subject:
-        size = model.size_in(epoch)
+        size = config.size_in(epoch)
         pixels = torch.randint(0, 255, (batch, size, size, 3), dtype=torch.uint8, device=machine.device)
         inputs = pixels, torch.arange(batch), torch.full((batch,), 1 / batch)
         first = next(steps(batch, epoch + 1, 0, Batching(1, batch, 1), 0, Position(epoch)))
@@ -67,11 +67,11 @@ def ours(model: MemberConfig, batch: int, machine: Machine, compiled: bool = Fal
     return subject
 
 
-def stock_subjects(model: MemberConfig, batch: int, machine: Machine, compiled: bool = False) -> dict[str, Subject]:
+def stock_subjects(config: MemberConfig, batch: int, machine: Machine, compiled: bool = False) -> dict[str, Subject]:
     """On a CPU, with each of timm's two kinds of attention."""
-    trainer = stock.Trainer(untrained(model), [1] * CLASSES, 10**9, machine.device, machine.dtype, compiled)
+    trainer = stock.Trainer(untrained(config), [1] * CLASSES, 10**9, machine.device, machine.dtype, compiled)
     images, labels = (
-        torch.randn(batch, 3, model.model.size, model.model.size, device=machine.device),
+        torch.randn(batch, 3, config.model.size, config.model.size, device=machine.device),
         torch.arange(batch),
     )
 
@@ -120,10 +120,10 @@ def sizes(machine: Machine) -> tuple[int, int, bool]:
 
 
 def step_rows(name: str = "vit-l-384") -> list[Row]:
-    machine, model = this_machine(), load_recipe(recipe_path("paper")).trained_members[name]
+    machine, config = this_machine(), load_recipe(recipe_path("paper")).trained_members[name]
     batch, rounds, compiled = sizes(machine)
-    subjects = stock_subjects(model, batch, machine, compiled) | {"ours": ours(model, batch, machine, compiled)(0)}
-    seconds = {side: cost.of_a_photo(model) for side, cost in costs(subjects, batch, rounds, machine).items()}
+    subjects = stock_subjects(config, batch, machine, compiled) | {"ours": ours(config, batch, machine, compiled)(0)}
+    seconds = {side: cost.of_a_photo(config) for side, cost in costs(subjects, batch, rounds, machine).items()}
     best = min(spent for side, spent in seconds.items() if side != "ours")
     details = {"photos/s": {side: 1 / spent for side, spent in seconds.items()}, "photos at once": batch}
     target = 1.2 if machine.device.type == "cpu" else 1.25
@@ -134,21 +134,23 @@ def schedule_rows() -> list[Row]:
     """Each member's and each phase's measured step, times the photos that it sees."""
     machine, hours = this_machine(), {"paper": {}, "fast": {}}
     batch, rounds, compiled = (2, 2, False) if machine.device.type == "cpu" else sizes(machine)
-    for name, model in load_recipe(recipe_path("paper")).trained_members.items():
-        measured = costs(stock_subjects(model, batch, machine, compiled), batch, rounds, machine).values()
-        hours["paper"][name] = min(cost.of_a_photo(model) for cost in measured) * model.training.epochs * PHOTOS / 3600
+    for name, config in load_recipe(recipe_path("paper")).trained_members.items():
+        measured = costs(stock_subjects(config, batch, machine, compiled), batch, rounds, machine).values()
+        hours["paper"][name] = (
+            min(cost.of_a_photo(config) for cost in measured) * config.training.epochs * PHOTOS / 3600
+        )
         release()
-    for name, model in load_recipe(recipe_path("fast")).trained_members.items():
+    for name, config in load_recipe(recipe_path("fast")).trained_members.items():
         phases, subject = (
-            [model.size_in(epoch) for epoch in range(model.training.epochs)],
-            ours(model, batch, machine, compiled),
+            [config.size_in(epoch) for epoch in range(config.training.epochs)],
+            ours(config, batch, machine, compiled),
         )
         for phase, epochs in Counter(phases).items():
             (cost,) = costs({name: subject(phases.index(phase))}, batch, rounds, machine).values()
             # The passes that fit the head first and last are forward only, and count as half an epoch each.
-            epochs += 0.5 * (phase == phases[0] and model.probe is not None)
-            epochs += 0.5 * (phase == phases[-1] and model.refits_head)
-            hours["fast"][f"{name} at {phase} px"] = cost.of_a_photo(model) * epochs * PHOTOS / 3600
+            epochs += 0.5 * (phase == phases[0] and "cache features" in config.training_steps)
+            epochs += 0.5 * (phase == phases[-1] and "retrain classifier" in config.training_steps)
+            hours["fast"][f"{name} at {phase} px"] = cost.of_a_photo(config) * epochs * PHOTOS / 3600
         del subject
         release()
     ratio = sum(hours["paper"].values()) / sum(hours["fast"].values())

@@ -26,65 +26,56 @@ class Photos(torch.utils.data.Dataset):
         return self.transform(Image.open(self.paths[index]).convert("RGB")), self.labels[index]
 
 
-def colours(model: MemberConfig) -> dict:
-    published = timm.get_pretrained_cfg(model.model.backbone)
+def colours(config: MemberConfig) -> dict:
+    published = timm.get_pretrained_cfg(config.model.backbone)
     return {"mean": published.mean, "std": published.std}
 
 
-def training_transform(model: MemberConfig, on_device: bool = False):
+def training_transform(config: MemberConfig, on_device: bool = False):
     """`on_device` leaves normalising and erasing to timm's prefetcher."""
+    augment = config.augmentation
     return create_transform(
-        model.model.size, is_training=True, scale=(model.augmentation.crop_area, 1), auto_augment=model.augmentation.randaugment or None,
-        color_jitter=None, interpolation="bicubic", re_prob=model.augmentation.erasing, re_mode="pixel",
-        use_prefetcher=on_device, **colours(model),
+        config.model.size, is_training=True, scale=(augment.crop_area, 1), auto_augment=augment.randaugment or None,
+        color_jitter=None, interpolation="bicubic", re_prob=augment.erasing, re_mode="pixel",
+        use_prefetcher=on_device, **colours(config),
     )  # fmt: skip
 
 
-def ten_crop_transform(model: MemberConfig):
+def ten_crop_transform(config: MemberConfig):
+    size = config.model.size
     return transforms.Compose([
-        transforms.Resize(int(model.model.size / model.tta.crop_fraction), transforms.InterpolationMode.BICUBIC),
-        transforms.ToTensor(), transforms.Normalize(**colours(model)), transforms.TenCrop(model.model.size), torch.stack,
+        transforms.Resize(int(size / config.tta.crop_fraction), transforms.InterpolationMode.BICUBIC),
+        transforms.ToTensor(), transforms.Normalize(**colours(config)), transforms.TenCrop(size), torch.stack,
     ])  # fmt: skip
 
 
 class Trainer:
-    def __init__(self, model: MemberConfig, class_sizes, steps: int, device, dtype, compiled=False):
+    def __init__(self, config: MemberConfig, class_sizes, steps: int, device, dtype, compiled=False):
+        model, training, loss, augment = config.model, config.training, config.criterion, config.augmentation
         self.device, self.dtype = torch.device(device), dtype
         self.network = timm.create_model(
-            model.model.backbone, pretrained=False, num_classes=len(class_sizes), img_size=model.model.size,
-            global_pool="avg" if model.model.pool == "mean" else "token", drop_path_rate=model.training.drop_path,
+            model.backbone, pretrained=False, num_classes=len(class_sizes), img_size=model.size,
+            global_pool="avg" if model.pool == "mean" else "token", drop_path_rate=training.drop_path,
         )  # fmt: skip
-        if model.start.pretrained:  # loosely, since mean pooling has a fresh LayerNorm
-            published = timm.create_model(
-                model.model.backbone, pretrained=True, num_classes=0, img_size=model.model.size
-            )
+        if config.start.pretrained:  # loosely, since mean pooling has a fresh LayerNorm
+            published = timm.create_model(model.backbone, pretrained=True, num_classes=0, img_size=model.size)
             self.network.load_state_dict(published.state_dict(), strict=False)
         torch.nn.init.trunc_normal_(self.network.head.weight, std=2e-5)
         self.network.to(device)
         self.forward = torch.compile(self.network) if compiled else self.network
         self.optimiser = create_optimizer_v2(
-            self.network, "adamw", lr=model.training.base_lr * model.training.batch / 256, weight_decay=model.training.weight_decay,
-            layer_decay=model.training.layer_decay, fused=True,
+            self.network, "adamw", lr=training.base_lr * training.batch / 256, weight_decay=training.weight_decay,
+            layer_decay=training.layer_decay, fused=True,
         )  # fmt: skip
-        warmup = round(model.training.warmup * steps)
+        warmup = round(training.warmup * steps)
         self.schedule = CosineLRScheduler(
-            self.optimiser,
-            steps - warmup,
-            model.training.min_lr,
-            warmup_t=warmup,
-            warmup_prefix=True,
-            t_in_epochs=False,
+            self.optimiser, steps - warmup, training.min_lr, warmup_t=warmup, warmup_prefix=True, t_in_epochs=False
         )
         self.mix = Mixup(
-            model.augmentation.mixup,
-            model.augmentation.cutmix,
-            label_smoothing=model.criterion.label_smoothing,
-            num_classes=len(class_sizes),
+            augment.mixup, augment.cutmix, label_smoothing=loss.label_smoothing, num_classes=len(class_sizes)
         )
-        effective = (1 - model.criterion.beta ** np.asarray(class_sizes, float)) / (1 - model.criterion.beta)
-        self.shift = torch.tensor(
-            model.criterion.tau * np.log(effective / effective.sum()), dtype=torch.float32, device=device
-        )
+        effective = (1 - loss.beta ** np.asarray(class_sizes, float)) / (1 - loss.beta)
+        self.shift = torch.tensor(loss.tau * np.log(effective / effective.sum()), dtype=torch.float32, device=device)
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=dtype == torch.float16)
         self.steps_taken = 0
 
@@ -115,11 +106,11 @@ class Trainer:
         self.schedule.step_update(self.steps_taken)
 
     @torch.inference_mode()
-    def ten_crop_logits(self, model: MemberConfig, paths, views=slice(None), workers=0) -> np.ndarray:
+    def ten_crop_logits(self, config: MemberConfig, paths, views=slice(None), workers=0) -> np.ndarray:
         """[photos, views, classes], with the views in torchvision's order: the centre is number 4."""
         self.network.eval()
         logits, photos_at_once = [], 2 if self.device.type == "cpu" else 16
-        photos = Photos(paths, [0] * len(paths), ten_crop_transform(model))
+        photos = Photos(paths, [0] * len(paths), ten_crop_transform(config))
         loading = {"num_workers": workers, "pin_memory": self.device.type == "cuda"}
         for crops, _ in torch.utils.data.DataLoader(photos, photos_at_once, **loading):
             crops = crops[:, views]
@@ -129,10 +120,10 @@ class Trainer:
         return torch.cat(logits).numpy()
 
 
-def training_batches(model: MemberConfig, paths, labels, workers=0):
-    photos = Photos(paths, labels, training_transform(model))
+def training_batches(config: MemberConfig, paths, labels, workers=0):
+    photos = Photos(paths, labels, training_transform(config))
     loader = torch.utils.data.DataLoader(
-        photos, model.training.batch, shuffle=True, drop_last=True, num_workers=workers, persistent_workers=workers > 0
+        photos, config.training.batch, shuffle=True, drop_last=True, num_workers=workers, persistent_workers=workers > 0
     )
-    for _ in range(model.training.epochs):
+    for _ in range(config.training.epochs):
         yield from loader

@@ -1,6 +1,6 @@
 """Stages 2, 5, 6 and 7 at the size of SnakeCLEF 2022, on synthetic tables and scores.
 
-Three outside members score every test photo, and the labelled photos of fold 0 (or, with --all-folds, of all five).
+Three external members score every test photo, and the labelled photos of fold 0 (or, with --all-folds, of all five).
 """
 
 import argparse
@@ -98,7 +98,7 @@ def measure(kind: str, all_folds: bool = False, scale: float = 1, rounds: int = 
 
 def rows() -> list[Row]:
     results = []
-    for what, kind, limit in (("the paper's masks", "masks", 10), ("fitted decisions", "smoothed", 60)):
+    for what, kind, limit in (("the paper's masks", "masks", 10), ("tuned post-processing", "smoothed", 60)):
         usages = measure(kind, rounds=3)
         details = {script: usage._asdict() for script, usage in usages.items()}
         seconds = sum(usages[script].seconds for script in LAST_THREE)

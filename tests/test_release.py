@@ -11,6 +11,7 @@ import pytest
 import snakeclef.stages.prepare
 from helpers import ROOT, photos
 from snakeclef.cli import main
+from snakeclef.config.member import MemberConfig
 from snakeclef.errors import InputError
 from snakeclef.pipeline import Pipeline
 from snakeclef.runtime import migration
@@ -70,6 +71,17 @@ def test_a_finished_run_trains_and_predicts_nothing_again(command):
 def test_its_weights_predict_the_same_again(command):
     assert "train: nothing to do" in command("run", "--redo=predict", recipe="finished")
     assert_same_probabilities("finished", 5e-3)
+
+
+def test_a_model_with_its_own_head_penalty_is_found_with_or_without_the_new_setting():
+    """0.1.0's keys for these, from its `training_settings`."""
+    old = {"backbone": "resnet18", "head_penalty": 0.5}
+    for first in ({}, {"head_first_penalty": 0.5}):
+        assert migration.released_settings(MemberConfig(**old, **first), "retrain classifier") == [old]
+    assert migration.released_settings(MemberConfig(**old, head_first_penalty=3), "retrain classifier") == []
+    # One that it trained without head_last needs only its classifier retrained.
+    config = MemberConfig(backbone="resnet18", head_penalty=3, crop_fraction=1)
+    assert {"backbone": "resnet18", "head_last": False} in migration.released_settings(config, "fine-tune")
 
 
 def test_a_checkpoint_resumes(command):

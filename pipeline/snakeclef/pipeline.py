@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -122,19 +122,15 @@ class Pipeline:
 
     @cached_property
     def jobs(self) -> list[FoldJob]:
-        context, classes, labelled = self.context, self.dataset.classes, self.folds.train
-        usable_test = self.dataset.test[self.dataset.test["usable"]]
+        context, labelled = self.context, self.folds.train
+        usable = self.dataset.test[self.dataset.test["usable"]]
+        job = partial(FoldJob, classes=self.dataset.classes, data=context.data, workspace=context.workspace)
         jobs: dict[tuple[str | None, int | None], FoldJob] = {}
         for name, config in self.members.items():
             if isinstance(config, ExternalMember):
                 continue
             for fold in folds_to_train(name, config, labelled["fold"], self.folds.file):
                 predicts_test = not context.validation_only and not (config.final_fit and fold is not None)
-                test, start = (
-                    usable_test if predicts_test else usable_test[:0],
-                    jobs.get((config.start.start_from, fold)),
-                )
-                jobs[name, fold] = FoldJob(
-                    name, config, fold, classes, labelled, test, context.data, context.workspace, start
-                )
+                test, start = usable if predicts_test else usable[:0], jobs.get((config.start.start_from, fold))
+                jobs[name, fold] = job(name, config, fold, labelled=labelled, test=test, start=start)
         return list(jobs.values())

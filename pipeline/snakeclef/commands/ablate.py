@@ -30,50 +30,45 @@ VIEWS = {"centre": "members.*.views=centre", "ten crops": "members.*.views=ten-c
 def ablate(open_with: Callable[[Sequence[str]], Context], variations: Sequence[str] = ()) -> None:
     """`open_with` opens the run with further settings. Each of `variations` is one more, to try on its own."""
     for setting in variations:
-        if re.match(r"\s*(folds\.|data\.(?!venom)|members\.[^.]+\.(folds|final_fit)\b)", setting):
+        if re.match(r"\s*(folds\.|data\.(?!venom)|(members\.[^.]+|every_member)\.(folds|final_fit)\b)", setting):
             raise InputError(f"--vary {setting} would change which rows are compared. Give it to --set.")
-    models = open_with([]).recipe.trained_members
-    shared = [f"members.{name}.folds=[0]" for name, config in models.items() if not config.folds]
-    shared += [f"members.{name}.final_fit=false" for name, config in models.items() if config.final_fit]
-    settings = ["", *([*VIEWS.values(), *LOSSES.values()] if models else []), *variations]
+    trained = open_with([]).recipe.trained_members
+    shared = [f"members.{name}.folds=[0]" for name, config in trained.items() if not config.folds]
+    shared += [f"members.{name}.final_fit=false" for name, config in trained.items() if config.final_fit]
+    settings = ["", *([*VIEWS.values(), *LOSSES.values()] if trained else []), *variations]
     contexts = {setting: open_with([*shared, *filter(None, [setting])]) for setting in settings}
     pipelines = {setting: _with_logits(context) for setting, context in contexts.items()}
     runs = {setting: pipeline.ensemble for setting, pipeline in pipelines.items()}
-    run, context, data_name = runs[""], contexts[""], pipelines[""].prepare.names.name
-    predictions = _ablations(runs, variations)
+    count, tables = _compare(runs[""], _ablations(runs, variations))
 
-    common = pd.concat(
-        [predicted for table in predictions.values() for predicted in table.values()], axis=1, join="inner"
-    ).index
-    if common.empty:
-        raise InputError(
-            "No observation is in a validation fold of every member. Give them a fold in common, such as folds = [0]."
-        )
-    labels = run.train.drop_duplicates("observation_id").set_index("observation_id")["class_id"]
-    targets = run.dataset.classes.get_indexer(pd.Index(labels[common]))
-    aligned = {
-        title: {name: predicted[common].to_numpy() for name, predicted in rows.items()}
-        for title, rows in predictions.items()
-    }
-    tables = {title: compare(targets, rows) for title, rows in aligned.items()}
-    sizes = run.train["class_id"].value_counts().reindex(run.dataset.classes, fill_value=0).to_numpy()
-    contrast = aligned["Loss, from the photos alone" if models else "Post-processing"]
-    tables["Head and tail classes (the gain is in accuracy)"] = head_and_tail(targets, contrast, sizes)
-
+    context, data_name = contexts[""], pipelines[""].prepare.names.name
     path = context.workspace.submissions / f"{context.name}-ablations.json"
-    outputs = [output for variant in runs.values() for job in variant.jobs for output in job.outputs.values()]
+    outputs = [output for run in runs.values() for job in run.jobs for output in job.outputs.values()]
     folders = {str(output.folder.relative_to(context.workspace.root)) for output in outputs}
-    facts = {"format": FORMAT, "synthetic": context.is_synthetic, "observations": len(common), "tables": tables}
+    facts = {"format": FORMAT, "synthetic": context.is_synthetic, "observations": count, "tables": tables}
     if path.exists() and (earlier := _data_name(path)) != data_name:
         set_aside([path], context.name, earlier)
     write_json(path, facts | {"data": data_name, "models": [{"folder": folder} for folder in sorted(folders)]})
-    say(
-        f"\nOn {len(common):,} validation{' SYNTHETIC' if context.is_synthetic else ''} observations. Gains are over each table's"
-    )
-    say("first row, with paired 95% intervals, which leave out the chance in training.")
+    say(f"\nOn {count:,}{' SYNTHETIC' if context.is_synthetic else ''} validation observations. Gains are over each")
+    say("table's first row, with paired 95% intervals, which leave out the chance in training.")
     for title, rows in tables.items():
         say(f"\n{title}\n{_as_text(rows)}")
     say(f"\nThe same tables are in {path}")
+
+
+def _compare(run: EnsembleStage, predictions: dict[str, dict[str, pd.Series]]) -> tuple[int, dict[str, list[Row]]]:
+    """The count of the observations that every variant predicted, and the tables of scores on them."""
+    common = pd.concat([row for rows in predictions.values() for row in rows.values()], axis=1, join="inner").index
+    if common.empty:
+        raise InputError("The members have no validation fold in common. Give them one, such as folds = [0].")
+    labels = run.train.drop_duplicates("observation_id").set_index("observation_id")["class_id"]
+    targets = run.dataset.classes.get_indexer(pd.Index(labels[common]))
+    aligned = {title: {name: rows[name][common].to_numpy() for name in rows} for title, rows in predictions.items()}
+    tables = {title: compare(targets, rows) for title, rows in aligned.items()}
+    sizes = run.train["class_id"].value_counts().reindex(run.dataset.classes, fill_value=0).to_numpy()
+    contrast = aligned.get("Loss, from the photos alone", aligned["Post-processing"])
+    tables["Head and tail classes (the gain is in accuracy)"] = head_and_tail(targets, contrast, sizes)
+    return len(common), tables
 
 
 def _data_name(ablations: Path) -> str:
@@ -97,7 +92,6 @@ def _ablations(runs: dict[str, EnsembleStage], variations: Sequence[str]) -> dic
     fields, train = run.fields, run.train
     if run.recipe.priors.fields is None and "code" in fields:
         fields = [field for field in PAPERS_FIELDS if field in train and train[field].nunique() > 1]
-    whole = _predictions(run)
     tables = {
         "Prior fields": {", ".join(subset) or "none": _predictions(run, subset) for subset in subsets(fields)},
         "Post-processing": {
@@ -107,21 +101,15 @@ def _ablations(runs: dict[str, EnsembleStage], variations: Sequence[str]) -> dic
         },
     }
     if len(run.members) > 1:
-        tables["Members"] = {"the ensemble": whole} | {
-            f"{name} alone": _predictions(run, only=name) for name in run.members
-        }
-    if run.recipe.trained_members:
-        tables["Views, from the photos alone"] = {name: _plain(runs[setting]) for name, setting in VIEWS.items()}
-        tables["Loss, from the photos alone"] = {name: _plain(runs[setting]) for name, setting in LOSSES.items()}
-        tables["Loss, with priors and post-processing"] = {
-            name: _predictions(runs[setting]) for name, setting in LOSSES.items()
-        }
+        alone = {f"{name} alone": _predictions(run, only=name) for name in run.members}
+        tables["Members"] = {"the ensemble": _predictions(run)} | alone
+    compared = {"Views": VIEWS, "Loss": LOSSES} if run.recipe.trained_members else {}
     if variations:
-        varied = {"the recipe": run} | {setting: runs[setting] for setting in variations}
-        tables["Variations, from the photos alone"] = {name: _plain(other) for name, other in varied.items()}
-        tables["Variations, with priors and post-processing"] = {
-            name: _predictions(other) for name, other in varied.items()
-        }
+        compared["Variations"] = {"the recipe": ""} | {setting: setting for setting in variations}
+    for title, rows in compared.items():
+        tables[f"{title}, from the photos alone"] = {name: _plain(runs[rows[name]]) for name in rows}
+        if title != "Views":
+            tables[f"{title}, with post-processing"] = {name: _predictions(runs[rows[name]]) for name in rows}
     return tables
 
 
@@ -143,9 +131,8 @@ def _predictions(run: EnsembleStage, fields: Sequence[str] | None = None, only: 
     observations = run.observations(count_observations(run.train, run.fields, run.dataset.ranges))
     if observations.photos.empty:
         return pd.Series(dtype=np.int64)
-    table = combine(
-        observations, run.post_processing(draw_sample(observations) if recipe.tunes else None), run.rule
-    ).table
+    post_processing = run.post_processing(draw_sample(observations) if recipe.tunes else None)
+    table = combine(observations, post_processing, run.rule).table
     return table[table["members"] == len(run.members)].set_index("observation_id")["prediction"]
 
 

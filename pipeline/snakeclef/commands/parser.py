@@ -43,9 +43,8 @@ def _context(options: argparse.Namespace, more: Sequence[str] = ()) -> "Context"
 def _run(options: argparse.Namespace) -> None:
     from snakeclef.pipeline import Pipeline
 
-    Pipeline(_context(options)).run(
-        list(STAGES) if options.command == "run" else [options.command], options.lock_is_held
-    )
+    wanted = list(STAGES) if options.command == "run" else [options.command]
+    Pipeline(_context(options)).run(wanted, options.lock_is_held)
 
 
 def _ablate(options: argparse.Namespace) -> None:
@@ -77,9 +76,8 @@ def _identify(options: argparse.Namespace) -> None:
     identifier, until = load(options.model), deadline(began, options.minutes)
     query = identifier.query(options.photos, metadata, options.photo_folder)
     if query.form:
-        write_predictions(
-            identifier, query, options.photos[0], options.out or Path("predictions.csv"), until, options.json
-        )
+        out = options.out or Path("predictions.csv")
+        write_predictions(identifier, query, options.photos[0], out, until, options.json)
     elif options.out or until:
         raise InputError("--out and --minutes are for a folder or a table. One observation's prediction is printed.")
     else:
@@ -122,9 +120,7 @@ def _clean(options: argparse.Namespace) -> None:
 def create_parser() -> argparse.ArgumentParser:
     flags = argparse.ArgumentParser(add_help=False)
     flags.add_argument("--data", type=Path, metavar="DIR", help="the download, or your own photos (default: data/)")
-    flags.add_argument(
-        "--recipe", metavar="NAME|FILE", help="a built-in recipe or a TOML file (default: by data and GPU)"
-    )
+    flags.add_argument("--recipe", metavar="NAME|FILE", help="built in, or a TOML file (default: by data and GPU)")
     flags.add_argument("--out", type=Path, default=Path(), metavar="DIR", help="holds folds/, submissions/ and runs/")
     flags.add_argument(
         "--set", action="extend", nargs="+", default=[], metavar="KEY=VALUE",

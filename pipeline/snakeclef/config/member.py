@@ -139,7 +139,7 @@ class StepsConfig(Config):
     head_first_penalty: float = Field(default=0.2, gt=0)
     """The L2 penalty of that head. Fine-tuning starts from it, so a change retrains the backbone."""
     head_last: bool = True
-    """Classifier retraining (cRT): after fine-tuning, fit the linear head again on un-augmented training photos."""
+    """Classifier retraining (cRT): after fine-tuning, fit the linear head again on un-augmented photos."""
     head_penalty: float = Field(default=0.2, gt=0)
     """The L2 penalty of a frozen member's head, and of classifier retraining (`head_last`)."""
 
@@ -217,7 +217,7 @@ class TtaConfig(Config):
     """The views of a photo in prediction."""
 
     views: ViewSet | Annotated[tuple[View, ...], Field(min_length=1)] = "pair"
-    """TTA: the views whose logits are averaged. `centre`, `flip`, `pair`, `five-crop`, `ten-crop`, or a list."""
+    """The views whose logits are averaged: `centre`, `flip`, `pair`, `five-crop`, `ten-crop`, or a list."""
     crop_fraction: float = Field(default=0.875, ge=0.25, le=1)
     """For the views, the short side is resized to `size / crop_fraction`."""
     squash: bool = False
@@ -249,9 +249,9 @@ class MemberConfig(Config):
     augmentation: AugmentationConfig
     tta: TtaConfig
     folds: tuple[Annotated[int, Field(ge=0)], ...] | Literal["all"] = (0,)
-    """One model is trained for each fold named, and validated on it. `"all"` is every fold; `[]` trains on all data."""
+    """A model is trained for each fold named, and validated on it. `"all"` is every fold; `[]` trains on all data."""
     final_fit: bool = False
-    """Also train a model on all the data. It alone predicts the test photos, with post-processing tuned on the folds."""
+    """Also train a model on all the data. It alone predicts the test, with post-processing tuned on the folds."""
     weight: float = Field(default=1.0, gt=0)
     """The member's weight in the ensemble, and where tuning starts from."""
     max_photos: int | None = Field(default=None, ge=1)

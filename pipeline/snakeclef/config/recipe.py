@@ -22,7 +22,7 @@ class DataConfig(Config):
     observation_column: str | None = None
     """The column that ties photos of one individual together, if it has no usual name."""
     venom: Path | None = None
-    """A CSV of `class_id` and `MIVS` (1 for a medically important venomous snake). Unset: `venomous_status_list.csv`, if it is there."""
+    """A CSV of `class_id` and `MIVS` (1: its bite is medically important). Unset: `venomous_status_list.csv`."""
     synthetic: bool = False
     """Generate the data, unless `--data` names some."""
 
@@ -53,9 +53,9 @@ class DecisionsConfig(Config):
     """Post-processing: how logits become predictions."""
 
     objective: Objective = "macro-f1"
-    """The metric to optimise. `venom-cost` is Track 2, and needs a venom list. Masks take the argmax unless it is set."""
+    """What to optimise. `venom-cost` (Track 2) needs a venom list. Masks take the argmax unless this is set."""
     tune: bool = True
-    """Tune temperatures, ensemble weights, pooling and the priors' strengths on validation data. Else use defaults."""
+    """Tune temperatures, ensemble weights, pooling and the priors' strengths on validation data."""
     precision: float = Field(default=0.9, gt=0, lt=1)
     """`identify` says `sure` where validation predictions as confident were right this often."""
 

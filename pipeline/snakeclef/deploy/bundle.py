@@ -29,7 +29,7 @@ MOST_ZEROS = 0.25
 
 @dataclass(frozen=True)
 class Calibration:
-    """What was fitted for one choice of metadata."""
+    """What was tuned for one choice of metadata."""
 
     fields: list[str]
     decisions: PostProcessing
@@ -54,18 +54,13 @@ class Bundle:
         try:
             description = json.loads((folder / DESCRIPTION).read_bytes())
             check_format(description["format"], folder / DESCRIPTION, EXPORT_FORMAT)
-            sizes = description["files"].items()
+            names = list(description["files"])
         except (OSError, ValueError, KeyError, TypeError):
             raise InputError(f"{folder} holds no exported model. Make one with: snakeclef export FOLDER") from None
         if description["format"] != 1 and description.pop("digest", "") != fingerprint(description):
             raise InputError(f"{folder / DESCRIPTION} is damaged or edited. Copy the whole folder again.")
-        for name, size in sizes:
-            if not (path := folder / name).is_file() or path.stat().st_size != size:
-                raise InputError(f"{path} is missing or cut off. Copy the whole folder again.")
         with ThreadPoolExecutor() as pool:
-            damaged = pool.map(lambda name: _is_damaged(folder, name, description), description["files"])
-            if names := [name for name, is_damaged in zip(description["files"], damaged, strict=True) if is_damaged]:
-                raise InputError(f"{folder / names[0]} is damaged. Copy the whole folder again.")
+            list(pool.map(lambda name: _check_file(folder / name, name, description), names))
         return cls(folder, description)
 
     @cached_property
@@ -96,9 +91,8 @@ class Bundle:
 
     @property
     def columns(self) -> Columns:
-        return Columns(
-            self.description["submission_header"], self.fields, DataConfig(**self.description.get("columns", {}))
-        )
+        named = DataConfig(**self.description.get("columns", {}))
+        return Columns(self.description["submission_header"], self.fields, named)
 
     @property
     def predates_open_set(self) -> bool:
@@ -120,9 +114,8 @@ class Bundle:
     def calibration(self, given: Collection[str]) -> Calibration:
         """The one for the most fields that are all given."""
         case = [case for case in self.description["calibrations"] if set(case["fields"]) <= set(given)][-1]
-        return Calibration(
-            case["fields"], PostProcessing.from_json(case["decisions"]), case["sure_from"], case["fitted"]
-        )
+        post_processing = PostProcessing.from_json(case["decisions"])
+        return Calibration(case["fields"], post_processing, case["sure_from"], case["fitted"])
 
     def prior(self, fields: list[str]) -> Prior:
         settings = PriorsConfig.model_validate(self.description["report"]["settings"]["priors"])
@@ -139,9 +132,13 @@ def inference_settings(settings: dict[str, Any]) -> dict[str, Any]:
     return kept | {"pim": {key: value for key, value in kept["pim"].items() if key in PimHeadConfig.model_fields}}
 
 
-def _is_damaged(folder: Path, name: str, description: dict[str, Any]) -> bool:
+def _check_file(path: Path, name: str, description: dict[str, Any]) -> None:
+    if not path.is_file() or path.stat().st_size != description["files"][name]:
+        raise InputError(f"{path} is missing or cut off. Copy the whole folder again.")
     if "digests" in description:
-        return bool(file_digest(folder / name) != description["digests"][name])
-    # With no digest, at least a copy that failed and left zeros is caught.
-    words = np.memmap(folder / name, np.uint32, "r", shape=description["files"][name] // 4)
-    return name.endswith(".safetensors") and bool(np.count_nonzero(words) < (1 - MOST_ZEROS) * len(words))
+        is_damaged = file_digest(path) != description["digests"][name]
+    else:  # With no digest, at least a copy that failed and left zeros is caught.
+        words = np.memmap(path, np.uint32, "r", shape=path.stat().st_size // 4)
+        is_damaged = path.suffix == ".safetensors" and np.count_nonzero(words) < (1 - MOST_ZEROS) * len(words)
+    if is_damaged:
+        raise InputError(f"{path} is damaged. Copy the whole folder again.")

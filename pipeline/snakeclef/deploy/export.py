@@ -10,7 +10,6 @@ import numpy as np
 import pandas as pd
 
 from snakeclef.artifacts import file_digest, fingerprint
-from snakeclef.config.recipe import Recipe
 from snakeclef.console import disk, say
 from snakeclef.deploy.bundle import CARD, COUNTS, DESCRIPTION, EXPORT_FORMAT, GALLERY, inference_settings
 from snakeclef.deploy.gallery import write_gallery
@@ -37,18 +36,12 @@ from snakeclef.workspace import atomic_folder, size_on_disk, write_json, write_t
 def export(pipeline: Pipeline, folder: Path) -> None:
     context = pipeline.context
     if external := [name for name in context.recipe.members if name not in context.recipe.trained_members]:
-        raise InputError(
-            f"members.{external[0]} is only scores, and cannot predict new photos. Export a recipe without it."
-        )
+        raise InputError(f"members.{external[0]} is only a file of scores. Export a recipe without it.")
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise InputError(
-            f"{folder} is there already, and an export overwrites nothing. Name a new folder, or delete it."
-        )
+        raise InputError(f"{folder} is there, and an export overwrites nothing. Name a new folder, or delete it.")
     pipeline.run(["folds"], quiet=True)
     if _was_last_run_otherwise(pipeline.submit):
-        raise InputError(
-            f"{context.name} was last run with other settings or data. Give export the same flags, or run first."
-        )
+        raise InputError(f"{context.name} last ran with other settings or data. Give the same flags, or run first.")
     pipeline.run(["submit"], quiet=True)
     with atomic_folder(folder) as draft, context.workspace.locked():  # It adds to the cache of features.
         _write(pipeline, draft)
@@ -58,9 +51,10 @@ def export(pipeline: Pipeline, folder: Path) -> None:
 def _was_last_run_otherwise(stage: SubmitStage) -> bool:
     if not stage.output.is_intact(stage.files["json"]):
         return False
-    settings = Recipe.model_validate(json.loads(stage.files["json"].read_bytes())["settings"])
-    earlier, ours = (recipe.model_dump(exclude={"hardware"}) for recipe in (settings, stage.run.recipe))
-    return earlier != ours or stage.output.manifest()["data"] != stage.data_name
+    stored, ours = json.loads(stage.files["json"].read_bytes())["settings"], stage.run.recipe.model_dump(mode="json")
+    for name in stored["members"].keys() & ours["members"].keys():  # An older report lacks the newer settings.
+        stored["members"][name] = ours["members"][name] | stored["members"][name]
+    return bool(stored | {"hardware": ours["hardware"]} != ours or stage.output.manifest()["data"] != stage.data_name)
 
 
 def _write(pipeline: Pipeline, folder: Path) -> None:
@@ -71,7 +65,7 @@ def _write(pipeline: Pipeline, folder: Path) -> None:
     jobs = {name: [job for job in test_jobs if job.member == name] for name in run.members}
     machine = Machine.of(run.recipe.hardware, pipeline.context.stop)
     firsts, weights = [theirs[0] for theirs in jobs.values()], report["decisions"]["weights"]
-    description = {
+    description: dict[str, Any] = {
         "format": EXPORT_FORMAT,
         "members": {name: _write_member(theirs, run.dataset.names.tolist(), folder) for name, theirs in jobs.items()},
         "open_set": write_gallery(firsts, weights, machine, folder / GALLERY),
@@ -85,9 +79,8 @@ def _write(pipeline: Pipeline, folder: Path) -> None:
         "classes": (classes if run.venomous is None else classes.assign(MIVS=run.venomous)).to_dict("records"),
     }
     paths = {str(path.relative_to(folder)): path for path in sorted(folder.rglob("*")) if path.is_file()}
-    sizes = {name: path.stat().st_size for name, path in paths.items()}
-    digests = {name: file_digest(path) for name, path in paths.items()}
-    description |= {"files": sizes, "digests": digests}
+    description["files"] = {name: path.stat().st_size for name, path in paths.items()}
+    description["digests"] = {name: file_digest(path) for name, path in paths.items()}
     write_json(folder / DESCRIPTION, description | {"digest": fingerprint(description)})
     write_text(folder / CARD, model_card(description))
 
@@ -105,11 +98,8 @@ def _write_member(jobs: list[FoldJob], class_names: list[str], folder: Path) -> 
     settings = inference_settings(config.model_dump(mode="json"))
     if config.model.backbone.startswith(LOCAL_FOLDER):
         settings["backbone"] = Path(config.model.backbone).name
-    return {
-        "settings": settings,
-        "folders": folders,
-        "licence": jobs[0].weights.manifest().get("licence", "not recorded"),
-    }
+    licence = jobs[0].weights.manifest().get("licence", "not recorded")
+    return {"settings": settings, "folders": folders, "licence": licence}
 
 
 def _calibrations(stage: EnsembleStage) -> list[dict[str, Any]]:

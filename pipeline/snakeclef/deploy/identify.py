@@ -87,17 +87,12 @@ class Identifier:
         best = np.argsort(-result.probabilities[0], kind="stable")[:CANDIDATES]
         candidates = self.bundle.species.loc[best, ["class_id", "name"]].reset_index(drop=True)
         candidates["probability"] = result.probabilities[0, best].astype(float)
-        facts = (
-            post_processor.details(result, predictor)
-            .drop(columns=[*candidates, "observation_id"])
-            .to_dict("records")[0]
-        )
-        calibration = post_processor.calibration
+        details = post_processor.details(result, predictor).drop(columns=[*candidates, "observation_id"])
         candidates.attrs = {
-            **facts,
+            **details.to_dict("records")[0],
             "known_species": len(self.bundle.classes),
-            "calibrated": calibration.is_fitted,
-            "fields": calibration.fields,
+            "calibrated": post_processor.calibration.is_fitted,
+            "fields": post_processor.calibration.fields,
             "caution": CAUTION,
         }
         return candidates
@@ -172,7 +167,7 @@ def _margins(result: Ensemble) -> pd.Series:
 
 @dataclass(frozen=True)
 class PostProcessor:
-    """From logits to answers, with what was fitted for the metadata that the query has."""
+    """From logits to predictions, with what was tuned for the metadata that the query has."""
 
     bundle: Bundle
     calibration: Calibration

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -149,9 +149,8 @@ class Predictor:
             while done < len(groups):
                 # Half of what should fit, since the pace is an estimate; and growing, since the estimate improves.
                 fitting = (self.deadline - time.time()) / max(pace * cost, 1e-9) / 2
-                count = min(
-                    count, int(np.searchsorted(ends, (ends[done - 1] if done else 0) + fitting, "right")) - done
-                )
+                last = int(np.searchsorted(ends, (ends[done - 1] if done else 0) + fitting, "right"))
+                count = min(count, last - done)
                 if count < 1:
                     raise Stopped
                 rows = np.concatenate(groups[done : done + count])
@@ -162,9 +161,8 @@ class Predictor:
 
     def _predict(self, place: int, rows: np.ndarray, views: Sequence[str], label: str) -> float:
         """Return the seconds that it took, loading aside."""
-        entry, machine = self.networks[place], Machine(join_world(), HardwareConfig(), Stop(self.deadline))
-        if len(rows) < FEWER_THAN_WORKERS_REPAY:
-            machine = replace(machine, settings=HardwareConfig(workers=0))
+        hardware = HardwareConfig(workers=0 if len(rows) < FEWER_THAN_WORKERS_REPAY else None)
+        entry, machine = self.networks[place], Machine.of(hardware, Stop(self.deadline))
         dataset, failed, blank = unchecked_views(self.query.folder, self.query.photos.iloc[rows], entry.config, views)
         network, began = entry.network, time.perf_counter()
         heads, classes = self.pooled[place].sums.shape[1:]

@@ -63,12 +63,10 @@ def predict(stage: PredictStage) -> None:
             # The first rank pools the views, and then the heads, into one row of logits for each photo.
             if not machine.world.rank:
                 with job.scores.making() as manifest:
-                    manifest["seconds"] = time.monotonic() - began
+                    manifest["seconds"] = seconds = time.monotonic() - began
                     _write_pooled(list(parts.values()), job)
                     _keep_views(folder, job)
-                say(
-                    f"Predicted {job.name}: {len(photos):,} photos x {len(views)} views in {duration(manifest['seconds'])}"
-                )
+                say(f"Predicted {job.name}: {len(photos):,} photos x {len(views)} views in {duration(seconds)}")
             machine.world.barrier()
             machine.free_memory()
 

@@ -1,7 +1,7 @@
-"""tiny-fast against the yardstick, tiny-paper in stock timm parts; and its views against ten crops.
+"""tiny-fast against the baseline, tiny-paper in stock timm parts; and its views against ten crops.
 
-The yardstick's scores are stored in yardstick.json, and its time is measured from a few steps. To renew the scores:
-python benchmarks/yardstick.py --data DIR --answers FILE
+The baseline's scores are stored in baseline.json, and its time is measured from a few steps. To renew the scores:
+python benchmarks/baseline.py --data DIR --answers FILE
 """
 
 import argparse
@@ -17,35 +17,35 @@ import numpy as np
 import pandas as pd
 import torch
 from sklearn.metrics import f1_score
+from snakeclef.vision.configs.building import restore
+from snakeclef.vision.configs.weights import load_weights
 
 import steps
 import stock
 from measure import RECIPES, Row, run_script
-from snakeclef.pipeline import Pipeline, Run
+from snakeclef.pipeline import Pipeline
 from snakeclef.runtime.context import open_context
-from snakeclef.vision.data.datasets import PhotoFeed
+from snakeclef.vision.data.datasets import photo_views
 from snakeclef.vision.inference.forward import chunks, infer
-from snakeclef.vision.models.building import restore
-from snakeclef.vision.models.weights import load_weights
 
-STORED = Path(__file__).with_name("yardstick.json")
+STORED = Path(__file__).with_name("baseline.json")
 SEEDS = (0, 1, 2)
 CENTRE = 4  # among torchvision's ten crops
 TIMED_STEPS = 12
 
 
-def opened(recipe: str, data: Path, out: str, seed: int = 0) -> Run:
+def opened(recipe: str, data: Path, out: str, seed: int = 0) -> Pipeline:
     run = Pipeline(open_context(data, str(RECIPES / f"{recipe}.toml"), Path(out), [f"members.*.seed={seed}"]))
     run.run(["folds"], quiet=True)
     return run
 
 
-def answered(run: Run, answers: Path) -> pd.DataFrame:
-    """The test photos that have an answer, with their labels and paths."""
-    truth = pd.read_csv(answers, dtype=str).set_index("ObservationId")["class_id"]
-    test = run.dataset.test[run.dataset.test["observation_id"].isin(truth.index)]
-    labels = run.dataset.classes.get_indexer(truth[test["observation_id"]])
-    return test.assign(label=labels, path=f"{run.data}/" + test["location"])
+def labelled_test(run: Pipeline, answers: Path) -> pd.DataFrame:
+    """The test photos that the answers file covers, with their labels and paths."""
+    targets = pd.read_csv(answers, dtype=str).set_index("ObservationId")["class_id"]
+    test = run.dataset.test[run.dataset.test["observation_id"].isin(targets.index)]
+    labels = run.dataset.classes.get_indexer(targets[test["observation_id"]])
+    return test.assign(label=labels, path=f"{run.context.data}/" + test["location"])
 
 
 def macro_f1(test: pd.DataFrame, logits: np.ndarray) -> float:
@@ -53,21 +53,19 @@ def macro_f1(test: pd.DataFrame, logits: np.ndarray) -> float:
     return 100 * float(f1_score(test["label"], logits.mean(1).argmax(1), average="macro"))
 
 
-def stock_run(run: Run, seed: int, compiled: bool = False, workers: int = 0):
+def stock_run(run: Pipeline, seed: int, compiled: bool = False, workers: int = 0):
     """The trainer, its batches, and how many they are."""
     job, machine = run.jobs[0], steps.this_machine()
     for seeding in (random.seed, np.random.seed, torch.manual_seed):
         seeding(seed)
-    labels, count = (
-        job.labels(job.train).numpy(),
-        len(job.train) // job.config.training.batch * job.config.training.epochs,
-    )
+    labels, training = job.labels(job.train), job.config.training
+    count = len(job.train) // training.batch * training.epochs
     trainer = stock.Trainer(job.config, np.bincount(labels), count, machine.device, machine.dtype, compiled)
-    paths = (f"{run.data}/" + job.train["location"]).tolist()
+    paths = (f"{run.context.data}/" + job.train["location"]).tolist()
     return trainer, stock.training_batches(job.config, paths, labels, workers), count
 
 
-def stock_seconds(run: Run) -> dict[str, float]:
+def stock_seconds(run: Pipeline) -> dict[str, float]:
     """Of the whole run, for each way to set timm up. The first step, which compiles, is counted once."""
     machine, seconds = steps.this_machine(), {}
     ways = (
@@ -82,12 +80,12 @@ def stock_seconds(run: Run) -> dict[str, float]:
             trainer.attending(fused).step(*batch)
             machine.synchronise()
             marks.append(time.perf_counter())
-        name = f"{'fused' if fused else 'plain'} attention{', compiled' * compiled}"
+        name = f"{'fused' if fused else 'plain'} attention{', compiled' if compiled else ''}"
         seconds[name] = marks[2] - marks[0] + (marks[-1] - marks[2]) / TIMED_STEPS * (count - 2)
     return seconds
 
 
-def predictions(run: Run, test: pd.DataFrame) -> tuple[dict[str, float], dict[str, float]]:
+def predictions(run: Pipeline, test: pd.DataFrame) -> tuple[dict[str, float], dict[str, float]]:
     """One trained model, asked with ten crops by stock timm and with its own views by us: scores and seconds."""
     job, machine, classes = run.jobs[0], steps.this_machine(), run.dataset.classes
     weights = load_weights(job.weights.files[0], classes.tolist())
@@ -95,7 +93,7 @@ def predictions(run: Run, test: pd.DataFrame) -> tuple[dict[str, float], dict[st
     trainer.network.load_state_dict({key.removeprefix("backbone."): value for key, value in weights.items()})
     network, items = (
         restore(job.config, weights, len(classes), machine.device),
-        PhotoFeed(job).views(test, job.config.tta.view_names),
+        photo_views(job.data, test, job.config, job.config.tta.view_names),
     )
 
     def timed(work, *arguments):
@@ -130,11 +128,11 @@ def rows(data: Path, answers: Path) -> list[Row]:
     for seed in SEEDS:
         with tempfile.TemporaryDirectory() as out:  # so that no seed finds another's cache
             run = opened("tiny-fast", data, out, seed)
-            training.append(run_script("03_train.py", *run.flags).seconds)
-            results.append(predictions(run, answered(run, answers)))
+            training.append(run_script("03_train.py", *run.context.flags).seconds)
+            results.append(predictions(run, labelled_test(run, answers)))
     scores, seconds = (pd.DataFrame(part) for part in zip(*results, strict=True))
     stored = json.loads(STORED.read_bytes())["macro_f1"]
-    by_seed = {"yardstick": stored, **scores.to_dict("list")}
+    by_seed = {"baseline": stored, **scores.to_dict("list")}
     return [
         Row(
             "training",
@@ -144,7 +142,7 @@ def rows(data: Path, answers: Path) -> list[Row]:
             details={"timm's seconds": baseline, "ours": training},
         ),
         Row(
-            "its macro F1 over the yardstick's, centre crop",
+            "its macro F1 over the baseline's, centre crop",
             scores["centre"].mean() - np.mean(stored),
             "points",
             -0.5,
@@ -155,13 +153,13 @@ def rows(data: Path, answers: Path) -> list[Row]:
     ]
 
 
-def train_yardstick(data: Path, answers: Path, seed: int) -> float:
+def train_baseline(data: Path, answers: Path, seed: int) -> float:
     with tempfile.TemporaryDirectory() as out:
         run = opened("tiny-paper", data, out)
         trainer, batches, _ = stock_run(run, seed)
         for batch in batches:
             trainer.attending(fused=trainer.device.type != "cpu").step(*batch)
-        test = answered(run, answers)
+        test = labelled_test(run, answers)
         return macro_f1(test, trainer.ten_crop_logits(run.jobs[0].config, test["path"].tolist(), [CENTRE]))
 
 
@@ -170,5 +168,5 @@ if __name__ == "__main__":
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--answers", type=Path, required=True)
     options = parser.parse_args()
-    scores = [round(train_yardstick(options.data, options.answers, seed), 2) for seed in SEEDS]
+    scores = [round(train_baseline(options.data, options.answers, seed), 2) for seed in SEEDS]
     STORED.write_text(json.dumps({"seeds": SEEDS, "macro_f1": scores}) + "\n")
