@@ -156,14 +156,14 @@ def test_out_of_memory_on_one_rank_restarts_them_all(project, monkeypatch):
 import os
 if os.environ.get("RANK") == "1":
     import torch
-    from snakeclef.vision.training.trainer import Learner
+    from snakeclef.vision.training.trainer import Trainer
 
-    def crowded(learner, plan, *arguments, step=Learner.step):
+    def crowded(trainer, plan, *arguments, step=Trainer.step):
         if len(plan.micro_batches[0]) > 4:
             raise torch.OutOfMemoryError
-        return step(learner, plan, *arguments)
+        return step(trainer, plan, *arguments)
 
-    Learner.step = crowded
+    Trainer.step = crowded
 """)
     program = f"import os, snakeclef.cli as c; os.environ['PYTHONPATH'] = {str(project.folder)!r}; exit(c.main())"
     output = finish(project.start("-c", program, "train", extra=["--set", "hardware.processes=2"]))
