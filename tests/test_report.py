@@ -1,5 +1,6 @@
 """The report, the ablations and the final fit."""
 
+import html
 import json
 import re
 import shutil
@@ -8,16 +9,19 @@ import subprocess
 import numpy as np
 import pandas as pd
 import pytest
-from sklearn.metrics import f1_score
+from sklearn.metrics import f1_score, precision_recall_fscore_support
 
-from helpers import member_settings, read_text_table
+from helpers import as_2023, member_settings, photos, read_text_table
+from snakeclef.reporting.page import report_page
 
 HOSTILE = "<script>document.title='ran'</script><img src=x onerror=alert(1)>"
 # Run inside the page, by a copy that has lost the policy which would forbid it.
-PROBE = """<script>onload = () => document.body.append("PROBE" + JSON.stringify({
+PROBE = """<script>onload = () => parent.document.body.append("PROBE" + JSON.stringify({
     title: document.title, scripts: document.scripts.length, charts: document.querySelectorAll("svg polyline").length,
     photos: [...document.images].map(image => image.naturalWidth), score: document.getElementById("score").innerText,
-    overflows: document.documentElement.scrollWidth > innerWidth, text: document.body.innerText}) + "END")</script>"""
+    overflows: [document.documentElement, species].some(box => box.scrollWidth > box.clientWidth),
+    rows: species.querySelectorAll("tbody tr").length, table_height: species.clientHeight,
+    text: document.body.innerText}) + "END")</script>"""
 
 
 def rename_species(project, names):
@@ -25,29 +29,106 @@ def rename_species(project, names):
     train.assign(binomial_name=train["class_id"].map(names)).to_csv(project.table_path("train"), index=False)
 
 
-def test_the_page_in_a_browser(project):
+def text_of(markup):
+    return html.unescape(re.sub(r"<.*?>", "", markup)).strip()
+
+
+def sentence_and_table(project):
+    page = project.files("tiny.html")[0].read_text()
+    rows = re.search(r'id="species".*?</thead>(.*?)</table>', page, re.DOTALL)[1].split("<tr>")[1:]
+    sentence = text_of(re.search(r"<body>\s*<h1>(.*)</h1>", page)[1])
+    return sentence, [[text_of(cell) for cell in row.split("<td>")[1:]] for row in rows]
+
+
+def seen_on_a_phone(page, folder):
+    """In a frame, since a headless window cannot be as narrow."""
     browser = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
     if not browser:
         pytest.skip("needs Chromium")
+    probed = html.escape(re.sub(r"<meta http-equiv.*>", "", page) + PROBE)
+    (folder / "probe.html").write_text(
+        f'<meta charset="utf-8"><iframe width=360 height=700 srcdoc="{probed}"></iframe>'
+    )
+    flags = "--headless --no-sandbox --disable-gpu --no-first-run --disable-background-networking --disable-quic"
+    flags += " --disable-component-update --disable-sync --dump-dom"
+    command = [browser, *flags.split(), "--host-resolver-rules=MAP * ~NOTFOUND", f"--user-data-dir={folder}/c"]
+    shown = subprocess.run([*command, (folder / "probe.html").as_uri()], capture_output=True, timeout=120)
+    return json.loads(html.unescape(re.findall(r"PROBE(\{.*\})END", shown.stdout.decode())[-1]))
+
+
+def test_the_page_in_a_browser_with_1500_species(project):
     rename_species(project, lambda class_id: HOSTILE + class_id)
     project.run("run", *member_settings(head_last=False))  # so that it makes mistakes to show
-    page = project.files("tiny.html")[0].read_text()
+    report = project.report()
+    page = report_page(report | {"species": report["species"] * 250}, project.data)
     assert not re.search(r'(src|href)="(?!data:)', page)
-    (project.folder / "probe.html").write_text(re.sub(r"<meta http-equiv.*>", "", page) + PROBE)
-    flags = "--headless --no-sandbox --disable-gpu --no-first-run --disable-background-networking --disable-quic"
-    flags += " --disable-component-update --disable-sync --window-size=500,900 --dump-dom"
-    command = [browser, *flags.split(), "--host-resolver-rules=MAP * ~NOTFOUND", f"--user-data-dir={project.folder}/c"]
-    shown = subprocess.run([*command, (project.folder / "probe.html").as_uri()], capture_output=True, timeout=120)
-    seen = json.loads(re.findall(r"PROBE(\{.*\})END", shown.stdout.decode())[-1])
+    seen = seen_on_a_phone(page, project.folder)
     assert (seen["title"], seen["scripts"], seen["charts"]) == ("tiny: snakeclef report", 1, 4)
-    assert seen["score"] == f"{project.report()['held_out']['ensemble']['macro_f1']:.3f}"
+    assert seen["score"] == f"{report['held_out']['ensemble']['macro_f1']:.3f}"
     assert min(seen["photos"]) > 0
-    assert not seen["overflows"]
-    assert "document.title='ran'" in seen["text"]
+    assert (seen["rows"], seen["overflows"]) == (1500, False)
+    assert seen["table_height"] < 700
+    assert seen["text"].startswith("The model was right for")
+    assert HOSTILE in seen["text"]
     assert "trained from scratch" in seen["text"]
 
 
-def test_the_reports_figures_follow_from_the_held_out_answers(project):
+def test_the_sentence_and_the_species_table_follow_from_the_validation_predictions(project):
+    rename_species(project, lambda class_id: f"=<b>{class_id}")
+    project.run("run", *member_settings(folds=[0, 1], head_last=False))
+    validation = pd.read_parquet(project.files("held_out.parquet")[0])
+    targets, predictions = validation["class_id"], validation["answer"]
+    sentence, rows = sentence_and_table(project)
+    right = (targets == predictions).sum()
+    assert 0 < right < len(targets)
+    assert sentence == f"The model was right for {right} of {len(targets)} observations that it had not seen."
+
+    sizes, classes = project.table("train")["class_id"].value_counts(), [row[0].removeprefix("=<b>") for row in rows]
+    assert sorted(classes) == sorted(sizes.index)
+    precision, _, f1, _ = precision_recall_fscore_support(targets, predictions, labels=classes, zero_division=np.nan)
+    mistakes = [predictions[(targets == label) & (predictions != label)].value_counts() for label in classes]
+    for label, row, wrong, *scores in zip(classes, rows, mistakes, precision, f1, strict=True):
+        total = (targets == label).sum()
+        assert row[1:3] == [str(sizes[label]), f"{total - wrong.sum()} of {total}"]
+        assert row[3:5] == ["\N{EN DASH}" if np.isnan(score) else f"{score:.2f}" for score in scores]
+        commonest = wrong.index[wrong == wrong.max()]
+        assert row[5] in ([f"=<b>{other} ({wrong.max()}\N{MULTIPLICATION SIGN})" for other in commonest] or [""])
+    assert pd.Series([wrong.sum() for wrong in mistakes]).is_monotonic_decreasing
+
+    stored = read_text_table(project.files("tiny-species.csv")[0])
+    assert list(stored)[:7] == ["class_id", "name", "training_photos", "observations", "precision", "recall", "f1"]
+    assert stored["right"].astype(int).sum() == right
+    assert set(stored["taken_for"].str[:2]) - {""} == {"'="}
+    project.run("export", str(project.folder / "model"), *member_settings(folds=[0, 1], head_last=False))
+    assert sentence in (project.folder / "model/README.md").read_text()
+
+
+def test_the_sentence_for_photos_for_test_labels_and_for_no_score(own):
+    for label, name in enumerate(["007", "NA"]):
+        photos(own.data / "train" / name, [f"{name}-{number}.jpg" for number in range(10)], label)
+    own.run()
+    assert re.fullmatch(r"The model was right for \d of 4 photos that it had not seen\.", sentence_and_table(own)[0])
+
+    own.run("run", *member_settings(folds=[]))
+    sentence, rows = sentence_and_table(own)
+    assert sentence == "The model knows 2 species, but how often it is right has not been measured."
+    assert [row[:3] for row in rows] == [["007", "10", "not checked"], ["NA", "10", "not checked"]]
+
+    photos(own.data / "test/NA", ["a.jpg", "b.jpg", "c.jpg"], 1)
+    own.run("run", *member_settings(folds=[]))
+    right = (own.submission()["label"] == "NA").sum()
+    assert sentence_and_table(own)[0] == f"The model was right for {right} of 3 test photos that it had not seen."
+
+
+def test_the_venom_metrics_are_explained(project):
+    as_2023(project)
+    project.run()
+    scores, page = project.report()["held_out"]["ensemble"], project.files("tiny.html")[0].read_text()
+    assert f"is {scores['track1']} of 100 (higher is better)" in page
+    assert f"is {scores['track2']} (lower is better)" in page
+
+
+def test_the_reports_figures_follow_from_the_validation_predictions(project):
     rename_species(project, lambda class_id: f"=1+{class_id}")
     project.run("run", *member_settings(folds=[0, 1], head_last=False))
     held_out, report = pd.read_parquet(project.files("held_out.parquet")[0]), project.report()
@@ -64,7 +145,7 @@ def test_the_reports_figures_follow_from_the_held_out_answers(project):
     assert pd.to_numeric(species["f1"]).mean() == pytest.approx(f1, abs=1e-4)
 
 
-def test_a_final_fit_answers_the_test_with_the_folds_decisions(project):
+def test_a_final_fit_predicts_the_test_with_the_folds_post_processing(project):
     project.run()
     tuned = project.report()
     assert "Trained tiny (fold 0)" not in project.run("run", *member_settings(final_fit=True))

@@ -3,6 +3,7 @@
 import base64
 import io
 import math
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,14 +19,15 @@ THUMBNAIL = 168, 112
 
 def report_page(report: dict[str, Any], data: Path) -> str:
     """`data`: the folder that the report's photos lie in."""
+    species = sorted(report["species"], key=lambda row: (row["right"] - row["observations"], row["name"].casefold()))
     return TEMPLATES.get_template("report.html.jinja").render(
-        report, charts=_charts(report), duration=duration, thumbnail=lambda photo: photo and _thumbnail(data / photo)
+        report, species=species, charts=_charts(report), duration=duration, thumbnail=partial(_thumbnail, data)
     )
 
 
 def _charts(report: dict[str, Any]) -> dict[str, Chart]:
     charts = {}
-    for measure, label in (("loss", "training loss"), ("held_out_accuracy", "held-out accuracy, centre view")):
+    for measure, label in (("loss", "training loss"), ("held_out_accuracy", "validation accuracy, centre crop")):
         curves = {
             model["name"]: [(line["epoch"], line[measure]) for line in model["learning"] if measure in line]
             for model in report["models"]
@@ -36,17 +38,19 @@ def _charts(report: dict[str, Any]) -> dict[str, Chart]:
     if analysis := report["analysis"]:
         bands = [(max(1, band["least"] * band["most"]) ** 0.5, band["f1"]) for band in analysis["by_class_size"]]
         least, most = (math.floor(math.log10(size)) for size in (bands[0][0], bands[-1][0]))
-        sizes = Axis("training photos of the class", [10**power for power in range(least, most + 2)], logarithmic=True)
+        sizes = Axis(
+            "training photos of the species", [10**power for power in range(least, most + 2)], logarithmic=True
+        )
         charts["size"] = Chart(sizes, Axis.covering("mean F1", [1]), {"": bands})
         bins = [(part["confidence"], part["accuracy"]) for part in analysis["calibration"]]
-        axes = Axis.covering("probability of the answer", [1]), Axis.covering("share that is right", [1])
+        axes = Axis.covering("predicted probability", [1]), Axis.covering("share that is right", [1])
         charts["calibration"] = Chart(*axes, {"": bins}, diagonal=True)
     return charts
 
 
-def _thumbnail(path: Path) -> str:
-    """Empty for a photo that is not there, as with outside members alone."""
-    if not imaging.check(path).digest:
+def _thumbnail(data: Path, photo: str) -> str:
+    """Empty for a photo that is not there, as with external predictions alone."""
+    if not photo or not imaging.check(path := data / photo).digest:
         return ""
     jpeg = io.BytesIO()
     ImageOps.fit(imaging.decode(path.read_bytes(), max(THUMBNAIL)), THUMBNAIL).save(jpeg, "JPEG", comment=b"")

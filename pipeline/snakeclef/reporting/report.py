@@ -15,7 +15,7 @@ from snakeclef.tables.dataset import Dataset
 from snakeclef.tables.scores import read_keys
 
 CURVE_POINTS = 200
-ANSWERED = ("observation_id", "members", "answer", "confidence")
+PREDICTED = ("observation_id", "members", "answer", "confidence")
 
 
 @dataclass(frozen=True)
@@ -35,18 +35,16 @@ class ReportInputs:
 
 
 def report(run: ReportInputs, species_file: str) -> tuple[dict[str, Any], pd.DataFrame]:
-    """The facts, and a row for each species."""
+    """The facts, and a row for each species. Without validation rows, the analysis is of the labelled test rows."""
     ensemble = run.ensemble.manifest()
-    test = read_keys(run.ensemble.files[0], ANSWERED)
-    truth = run.dataset.test.drop_duplicates("observation_id").set_index("observation_id")["answer"]
-    test["class_id"] = truth[test["observation_id"]].to_numpy()
+    test = read_keys(run.ensemble.files[0], PREDICTED)
+    targets = run.dataset.test.drop_duplicates("observation_id").set_index("observation_id")["answer"]
+    test["class_id"] = targets[test["observation_id"]].to_numpy()
     labelled = test[test["class_id"] != ""]
-    held_out = read_keys(run.ensemble.files[1], (*ANSWERED, "class_id"))
-    held_out = held_out[held_out["members"] == len(run.recipe.members) - len(run.left_out)]
-    answers, photos = (held_out, run.train) if len(held_out) else (labelled, run.dataset.test)
-    sizes = run.train["class_id"].value_counts().reindex(run.dataset.classes, fill_value=0)
-    species = analysis.by_species(answers, sizes)
-    species.insert(0, "name", run.dataset.names.reindex(species.index).fillna(species.index.to_series()))
+    validation = read_keys(run.ensemble.files[1], (*PREDICTED, "class_id"))
+    validation = validation[validation["members"] == len(run.recipe.members) - len(run.left_out)]
+    scored, photos = (validation, run.train) if len(validation) else (labelled, run.dataset.test)
+    species = _species(run, scored)
     facts = {
         "format": FORMAT,
         "recipe": run.name,
@@ -58,7 +56,7 @@ def report(run: ReportInputs, species_file: str) -> tuple[dict[str, Any], pd.Dat
             "without_photos": ensemble["test_observations_without_photos"],
             **_scores(labelled["class_id"], labelled["answer"]),
         },
-        "analysis": _analysis(run, answers, photos, species) | {"species_file": species_file} if len(answers) else None,
+        "analysis": _analysis(run, scored, photos, species) | {"species_file": species_file} if len(scored) else None,
         "seconds": {
             stage: round(sum(made.manifest().get("seconds", 0) for made in outputs), 2)
             for stage, outputs in run.outputs.items()
@@ -67,11 +65,25 @@ def report(run: ReportInputs, species_file: str) -> tuple[dict[str, Any], pd.Dat
         "members_left_out": run.left_out,
         "data": json.loads(run.outputs["prepare"][0].files[0].read_bytes()),
         "settings": run.recipe.model_dump(mode="json"),
+        "species": json.loads(species.reset_index().to_json(orient="records")),
     }
     return facts, species
 
 
-def _analysis(run: ReportInputs, answers: pd.DataFrame, photos: pd.DataFrame, species: pd.DataFrame) -> dict[str, Any]:
+def _species(run: ReportInputs, scored: pd.DataFrame) -> pd.DataFrame:
+    sizes = run.train["class_id"].value_counts().reindex(run.dataset.classes, fill_value=0)
+    species = analysis.by_species(scored, sizes)
+    species.insert(0, "name", run.dataset.names.reindex(species.index).fillna(species.index.to_series()))
+    mistakes = scored[scored["answer"] != scored["class_id"]].value_counts(["class_id", "answer"])
+    commonest = mistakes.reset_index().drop_duplicates("class_id").set_index("class_id").reindex(species.index)
+    return species.assign(
+        right=(species["recall"].fillna(0) * species["observations"]).round().astype(int),
+        taken_for=commonest["answer"].map(species["name"]).fillna(""),
+        taken_for_times=commonest["count"].fillna(0).astype(int),
+    )
+
+
+def _analysis(run: ReportInputs, scored: pd.DataFrame, photos: pd.DataFrame, species: pd.DataFrame) -> dict[str, Any]:
     def first_photo(table: pd.DataFrame, column: str, values: pd.Series) -> pd.Series:
         rows = table[table["usable"] & table[column].isin(values)].drop_duplicates(column)
         return values.map(rows.set_index(column)["location"]).fillna("")
@@ -84,17 +96,15 @@ def _analysis(run: ReportInputs, answers: pd.DataFrame, photos: pd.DataFrame, sp
             answer_photo=first_photo(run.train, "class_id", rows["answer"]),
         )
 
-    bins = analysis.calibration(answers)
-    tables = {
-        "by_class_size": analysis.by_class_size(species),
-        "calibration": bins,
-        "confused_pairs": described(analysis.confused_pairs(answers)),
-        "surest_mistakes": described(analysis.surest_mistakes(answers)),
-    }
+    bins = analysis.calibration(scored)
     return {
         "rows": "held-out" if photos is run.train else "test",
-        "calibration_error": float((bins["confidence"] - bins["accuracy"]).abs() @ bins["observations"] / len(answers)),
-    } | {name: table.to_dict("records") for name, table in tables.items()}
+        "calibration_error": float((bins["confidence"] - bins["accuracy"]).abs() @ bins["observations"] / len(scored)),
+        "by_class_size": analysis.by_class_size(species).to_dict("records"),
+        "calibration": bins.to_dict("records"),
+        "confused_pairs": described(analysis.confused_pairs(scored)).to_dict("records"),
+        "surest_mistakes": described(analysis.surest_mistakes(scored)).to_dict("records"),
+    }
 
 
 def _model(job: FoldJob) -> dict[str, Any]:
@@ -115,16 +125,16 @@ def _model(job: FoldJob) -> dict[str, Any]:
 
 
 def _head_scores(job: FoldJob) -> dict[str, dict[str, dict[str, float]]]:
-    """For comparison only: the recipe has already declared which heads answer."""
-    guesses = pd.read_parquet(job.scores.files[1]).set_index("file_path")
+    """For comparison only: the recipe has already declared which heads predict."""
+    predictions = pd.read_parquet(job.scores.files[1]).set_index("file_path")
     labelled = {"held_out": (job.validation, "class_id"), "test": (job.test, "answer")}
     return {
-        split: {str(head): _scores(photos.set_index("file_path")[label], guesses[head]) for head in guesses}
+        split: {str(head): _scores(photos.set_index("file_path")[label], predictions[head]) for head in predictions}
         for split, (photos, label) in labelled.items()
         if photos[label].ne("").any()
     }
 
 
-def _scores(truth: pd.Series, guesses: pd.Series) -> dict[str, float]:
-    truth = truth[truth != ""]
-    return class_scores(truth.to_numpy(), guesses[truth.index].to_numpy()) if len(truth) else {}
+def _scores(targets: pd.Series, predictions: pd.Series) -> dict[str, float]:
+    targets = targets[targets != ""]
+    return class_scores(targets.to_numpy(), predictions[targets.index].to_numpy()) if len(targets) else {}
