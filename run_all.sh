@@ -12,7 +12,7 @@ done
 # Use the active Python if it has the requirements, and otherwise make .venv.
 source "$here/pipeline/environment.sh"
 
-# One look is quicker than seven. 1 means that there is work to do, and 2 that the input is at fault.
+# One status check is faster than starting seven stages. 1 means that there is work to do, and 2 that the input is at fault.
 "$python" -m snakeclef status --check "$@" && exit || [ $? = 1 ] || exit 2
 
 # In the background, so that a SIGTERM sent to this script reaches the stage and lets it save.
@@ -23,9 +23,9 @@ stage() {
 }
 
 stage 01_prepare.py "$@"   # Find the tables and photos, check each photo once, print the audit.
-stage 02_folds.py "$@"     # Split by class, and never through an observation.
+stage 02_folds.py "$@"     # Make stratified folds that never split an observation.
 stage 03_train.py "$@"     # Train each member with ELAL, on every visible GPU.
-stage 04_predict.py "$@"   # Store the logits of each crop of the test and held-out photos.
+stage 04_predict.py "$@"   # Store the logits of each TTA view of the test and validation photos.
 stage 05_priors.py "$@"    # Count which species occur where.
-stage 06_ensemble.py "$@"  # Apply the priors; average over members, then over an observation's photos.
+stage 06_ensemble.py "$@"  # Average over members and photos, and apply the priors, with tuned post-processing.
 stage 07_submit.py "$@"    # Write submissions/<recipe>.csv, and its report.

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Several nodes under Slurm. From the clone, on a file system that all nodes share, with the requirements installed:
 #   sbatch examples/slurm.sbatch --data /shared/snakeclef --recipe fast
-# If the time runs out, submit it again: it goes on from the checkpoint.
+# If the time runs out, submit it again: it resumes from the checkpoint.
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=8
