@@ -15,14 +15,23 @@ BLOCKS = re.compile(r"```(bash|python)\n(.*?)```", re.DOTALL)
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
+def anchors(page):
+    """Of its headings, as GitHub makes them."""
+    prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+    headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 def test_the_settings_reference_is_current():
     assert runpy.run_path(str(ROOT / "docs/settings_table.py"))["page"]() == (ROOT / "docs/recipes.md").read_text()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere_and_recipes_load(page, tmp_path):
-    for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
-        assert (page.parent / link).exists()
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists()
+        assert not anchor or anchor in anchors(target), f"{file}#{anchor}"
     for recipe in re.findall(r"```toml\n(.*?)```", page.read_text(), re.DOTALL):
         (tmp_path / "mine.toml").write_text(recipe)
         assert load_recipe(tmp_path / "mine.toml").members
