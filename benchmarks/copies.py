@@ -16,9 +16,9 @@ from PIL import Image, ImageChops, ImageDraw, ImageEnhance, ImageOps
 
 from measure import apart, run_snakeclef
 from snakeclef import imaging
-from snakeclef.tables.checking import with_checks
+from snakeclef.tables.data_folder import list_photos
 from snakeclef.tables.dataset import Dataset, Submission
-from snakeclef.tables.finding import list_photos
+from snakeclef.tables.photo_checks import with_checks
 from snakeclef.tables.synthetic import draw_snake
 from wide import MEMBERS, SHARED, write_photos
 

@@ -11,7 +11,7 @@ import pandas as pd
 
 from measure import apart, run_script
 from snakeclef.config.loading import load_recipe, recipe_path
-from snakeclef.tables.snakeclef import TEST, TRAIN
+from snakeclef.tables.layouts.snakeclef import TEST, TRAIN
 from snakeclef.tables.synthetic import write_download
 
 

@@ -15,7 +15,7 @@ from measure import Row
 from snakeclef import imaging
 from snakeclef.config.loading import load_recipe, recipe_path
 from snakeclef.stopping import Stop
-from snakeclef.tables.finding import list_photos
+from snakeclef.tables.data_folder import list_photos
 from snakeclef.vision.data.datasets import PhotoFeed
 from snakeclef.vision.data.photos import ShrunkPhotos
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from snakeclef.tables.snakeclef import TRAIN
+from snakeclef.tables.layouts.snakeclef import TRAIN
 
 RAREST = 3
 

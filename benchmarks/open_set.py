@@ -16,7 +16,7 @@ from PIL import Image
 
 import snakeclef
 from snakeclef.config.recipe import DataConfig
-from snakeclef.tables.finding import list_photos
+from snakeclef.tables.data_folder import list_photos
 from snakeclef.tables.layouts import read_dataset
 
 DRAWS = 5

@@ -15,8 +15,8 @@ import pandas as pd
 import pycountry
 
 from measure import Row, Usage, apart, run_script
+from snakeclef.tables.layouts.snakeclef import RANGES, TEST, TRAIN
 from snakeclef.tables.scores import Block, write_scores
-from snakeclef.tables.snakeclef import RANGES, TEST, TRAIN
 from snakeclef.workspace import Workspace
 
 CLASSES = 1572

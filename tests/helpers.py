@@ -15,9 +15,9 @@ from snakeclef.cli import main
 from snakeclef.config.member import MemberConfig
 from snakeclef.config.recipe import HardwareConfig
 from snakeclef.stopping import Stop
-from snakeclef.tables.snakeclef import HERPMAPPER, INATURALIST, TEST, TEST_2023, TRAIN, VALIDATION
+from snakeclef.tables.layouts.snakeclef import HERPMAPPER, INATURALIST, TEST, TEST_2023, TRAIN, VALIDATION
+from snakeclef.tables.species import VENOM
 from snakeclef.tables.synthetic import TEST_ROOT, TRAIN_ROOT, draw_snake
-from snakeclef.tables.venom import VENOM
 from snakeclef.vision.distributed import World, native_precision
 from snakeclef.vision.machine import Machine
 from snakeclef.vision.models.building import create_network

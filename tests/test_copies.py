@@ -12,8 +12,8 @@ from PIL import ExifTags, Image, ImageChops, ImageDraw, ImageEnhance, ImageOps
 
 from helpers import ROOT
 from snakeclef import imaging
-from snakeclef.tables.checking import Unchecked, with_checks, without_checks
 from snakeclef.tables.dataset import Dataset, Submission
+from snakeclef.tables.photo_checks import Unchecked, with_checks, without_checks
 from snakeclef.tables.synthetic import draw_snake
 
 Tag = ExifTags.Base
@@ -63,7 +63,7 @@ def trap_frame(number, animal_side):
 
 def exif_of(time, camera="Trail", serial="1", fraction=""):
     exif = Image.Exif()
-    exif[Tag.MemberConfig] = camera
+    exif[Tag.Model] = camera
     text = time if isinstance(time, str | bytes) else f"{START + timedelta(seconds=time):%Y:%m:%d %H:%M:%S}"
     tags = {Tag.DateTimeOriginal: text, Tag.BodySerialNumber: serial, Tag.SubsecTimeOriginal: fraction}
     exif.get_ifd(ExifTags.IFD.Exif).update(tags)
@@ -117,7 +117,7 @@ def test_many_frames_of_one_photo_are_one_group(album):
 
 
 def test_copies_are_found_when_the_search_is_split_into_cells(album, monkeypatch):
-    monkeypatch.setattr("snakeclef.tables.neighbours.MAX_CELL", 100)
+    monkeypatch.setattr("snakeclef.tables.duplicates.neighbours.MAX_CELL", 100)
     for number in range(200):
         album.add(drawing(number, 64), ImageOps.mirror(CHANGES["shifted"](drawing(number, 64))))
     assert album.groups() == [[row, row + 1] for row in range(0, 400, 2)]
@@ -284,8 +284,8 @@ def test_a_damaged_memo_is_made_again(album):
 
 def test_a_stopped_check_goes_on_from_its_memo(album, monkeypatch):
     album.add(drawing(0), drawing(1), cropped(drawing(0)))
-    monkeypatch.setattr("snakeclef.tables.checking.CHUNK", 2)
-    monkeypatch.setattr("snakeclef.tables.checking.SAVE_SECONDS", -1)
+    monkeypatch.setattr("snakeclef.tables.photo_checks.CHUNK", 2)
+    monkeypatch.setattr("snakeclef.tables.photo_checks.SAVE_SECONDS", -1)
     checked, check = [], imaging.check
 
     def stopping_once(path):

@@ -9,7 +9,7 @@ from helpers import ROOT, TINY_RECIPE
 from snakeclef.cli import main
 from snakeclef.config.loading import load_recipe
 from snakeclef.runtime import context
-from snakeclef.tables.snakeclef import TEST_2024
+from snakeclef.tables.layouts.snakeclef import TEST_2024
 
 BLOCKS = re.compile(r"```(bash|python)\n(.*?)```", re.DOTALL)
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

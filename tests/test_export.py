@@ -17,8 +17,8 @@ from helpers import CPU, as_2023, member_settings, photos, read_text_table, tiny
 from snakeclef.cli import main
 from snakeclef.deploy import identify, predictor
 from snakeclef.errors import InputError
-from snakeclef.tables.names import genera
-from snakeclef.tables.snakeclef import TEST_2023
+from snakeclef.tables.layouts.snakeclef import TEST_2023
+from snakeclef.tables.species import genera
 from snakeclef.vision.models.building import create_network
 
 MEMBERS = """

@@ -10,8 +10,8 @@ import pytest
 
 from helpers import as_2023, read_text_table
 from snakeclef.cli import main
-from snakeclef.tables.snakeclef import HERPMAPPER, INATURALIST, TEST_2023, TEST_2024, VALIDATION
-from snakeclef.tables.venom import VENOM
+from snakeclef.tables.layouts.snakeclef import HERPMAPPER, INATURALIST, TEST_2023, TEST_2024, VALIDATION
+from snakeclef.tables.species import VENOM
 
 
 def test_2023_holds_out_its_validation_table_and_keeps_herpmapper_apart(project):

@@ -11,7 +11,7 @@ from helpers import photos, read_text_table
 from snakeclef.cli import main
 from snakeclef.config.recipe import DataConfig
 from snakeclef.errors import InputError
-from snakeclef.tables import layouts, reading
+from snakeclef.tables import csv_reader, layouts
 from snakeclef.tables.layouts import read_dataset
 from snakeclef.tables.synthetic import draw_snake
 
@@ -148,7 +148,7 @@ def test_the_limits(tmp_path, monkeypatch):
     monkeypatch.setattr(layouts, "MAX_CLASSES", 2)
     with pytest.raises(InputError, match="3 classes"):
         read_dataset(tmp_path, DataConfig())
-    monkeypatch.setattr(reading, "MAX_ROWS", 10)
+    monkeypatch.setattr(csv_reader, "MAX_ROWS", 10)
     with pytest.raises(InputError, match="limit of 10 rows"):
         read_dataset(tmp_path, DataConfig())
 

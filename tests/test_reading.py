@@ -1,9 +1,10 @@
 import pytest
 
 from snakeclef.errors import InputError
-from snakeclef.tables.countries import country_code
+from snakeclef.tables.columns import as_flags, as_ids
+from snakeclef.tables.csv_reader import read_table
 from snakeclef.tables.dataset import class_map
-from snakeclef.tables.reading import as_flags, as_ids, read_table
+from snakeclef.tables.metadata import country_code
 
 COLUMNS = {"observation_id": ("observation_id",), "code": ("code",)}
 CLEAN = 'observation_id,code,country\n7,NA,"Washington, D.C."\n12,BR,Pará\n'

@@ -4,7 +4,7 @@ from snakeclef.config.loading import built_in_names, load_recipe, recipe_path
 from snakeclef.config.recipe import Recipe
 from snakeclef.errors import InputError
 from snakeclef.runtime import context
-from snakeclef.tables.snakeclef import TRAIN
+from snakeclef.tables.layouts.snakeclef import TRAIN
 
 
 @pytest.mark.parametrize("name", built_in_names())

@@ -15,7 +15,7 @@ from snakeclef.errors import InputError
 from snakeclef.pipeline import Pipeline
 from snakeclef.runtime import migration
 from snakeclef.runtime.context import open_context
-from snakeclef.tables.snakeclef import TRAIN
+from snakeclef.tables.layouts.snakeclef import TRAIN
 from snakeclef.tables.synthetic import TRAIN_ROOT, write_download
 
 CLASSES = ["0", "5", "10", "15", "20", "25"]

@@ -5,8 +5,8 @@ from pathlib import Path
 import pandas as pd
 
 from snakeclef.scoring.metrics import class_scores, venom_scores
+from snakeclef.tables.species import read_venom
 from snakeclef.tables.submission import read_pairs
-from snakeclef.tables.venom import read_venom
 
 
 def score(submission: Path, answers: Path, venom: Path | None = None) -> dict[str, float]:

@@ -7,7 +7,7 @@ from snakeclef.pipeline import Pipeline
 from snakeclef.runtime.context import GPU_STAGES, STAGE_NAMES, Context
 from snakeclef.runtime.job import FoldJob
 from snakeclef.tables.audit import refuse_too_many_bad_photos
-from snakeclef.tables.checking import Unchecked
+from snakeclef.tables.photo_checks import Unchecked
 
 DONE = "up to date"
 

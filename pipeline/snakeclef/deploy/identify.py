@@ -18,9 +18,9 @@ from snakeclef.scoring.decisions import Rule
 from snakeclef.scoring.ensemble import Ensemble, combine
 from snakeclef.scoring.observations import PARTS, TEST, Observations, Source
 from snakeclef.scoring.open_set import UNKNOWN_PRIOR
-from snakeclef.tables.names import genera
+from snakeclef.tables.columns import UNKNOWN
 from snakeclef.tables.queries import Query
-from snakeclef.tables.reading import UNKNOWN
+from snakeclef.tables.species import genera
 from snakeclef.workspace import Location
 
 if TYPE_CHECKING:

@@ -12,8 +12,8 @@ from snakeclef.console import some
 from snakeclef.errors import InputError
 from snakeclef.runtime.host import visible_gpus
 from snakeclef.stopping import Stop
-from snakeclef.tables.finding import holds_anything, survey
-from snakeclef.tables.snakeclef import is_full_download
+from snakeclef.tables.data_folder import holds_anything, survey
+from snakeclef.tables.layouts.snakeclef import is_full_download
 from snakeclef.workspace import Workspace
 
 DEFAULT_DATA = Path("data")

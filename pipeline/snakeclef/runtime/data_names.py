@@ -13,10 +13,10 @@ import pandas as pd
 from snakeclef.artifacts import file_digest
 from snakeclef.errors import InputError
 from snakeclef.runtime import migration
+from snakeclef.tables.columns import places
+from snakeclef.tables.data_folder import holds_anything
 from snakeclef.tables.dataset import Dataset
-from snakeclef.tables.finding import holds_anything
 from snakeclef.tables.folds import read_fold_table
-from snakeclef.tables.reading import places
 from snakeclef.tables.scores import read_small_table, write_table
 from snakeclef.workspace import Workspace, file_name
 

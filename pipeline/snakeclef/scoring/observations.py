@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from snakeclef.scoring.priors import Prior
-from snakeclef.tables.reading import UNKNOWN, places
+from snakeclef.tables.columns import UNKNOWN, places
 
 TEST = -1  # in place of a fold, for test photos
 PARTS = 5  # of the held-out observations, for cross-fitting. The test observations are part number PARTS.

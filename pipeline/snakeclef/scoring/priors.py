@@ -10,7 +10,7 @@ import pandas as pd
 from snakeclef.config.recipe import PriorsConfig
 from snakeclef.errors import InputError
 from snakeclef.scoring.smoothing import log_likelihoods
-from snakeclef.tables.reading import UNKNOWN, places
+from snakeclef.tables.columns import UNKNOWN, places
 
 EVERYWHERE = ""  # the field and value under which each class's size is counted
 LISTED = -2  # the fold of the ISO mapping's rows, which nothing holds out

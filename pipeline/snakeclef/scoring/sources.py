@@ -10,9 +10,9 @@ import pandas as pd
 
 from snakeclef.errors import InputError
 from snakeclef.scoring.observations import Source
+from snakeclef.tables.columns import places
 from snakeclef.tables.dataset import Dataset
 from snakeclef.tables.external import CSV_ENDINGS, as_logits, read_csv_scores
-from snakeclef.tables.reading import places
 from snakeclef.tables.scores import check_columns, read_keys, read_scores
 
 

@@ -23,9 +23,9 @@ from snakeclef.scoring.observations import TEST, Observations
 from snakeclef.scoring.priors import Prior
 from snakeclef.scoring.sources import open_external, open_stored
 from snakeclef.scoring.tuning import draw_sample, fit_post_processing
+from snakeclef.tables.columns import places
 from snakeclef.tables.dataset import Dataset, table_digest
 from snakeclef.tables.folds import is_scored
-from snakeclef.tables.reading import places
 from snakeclef.tables.scores import Block, block_rows, read_small_table, write_scores
 
 

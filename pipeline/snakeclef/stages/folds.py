@@ -15,9 +15,9 @@ from snakeclef.errors import InputError
 from snakeclef.runtime import migration
 from snakeclef.runtime.data_names import DataNames
 from snakeclef.tables import folds as split
+from snakeclef.tables.columns import places
 from snakeclef.tables.dataset import Dataset, table_digest
 from snakeclef.tables.folds import ALWAYS_TRAINS, DECLARED_TIES, DETECTED_TIES, NEW, assign_folds, link_groups
-from snakeclef.tables.reading import places
 from snakeclef.tables.scores import read_small_table, write_table
 from snakeclef.workspace import file_name
 

@@ -15,13 +15,13 @@ from snakeclef.console import say
 from snakeclef.errors import InputError
 from snakeclef.runtime.data_names import DataNames
 from snakeclef.tables.audit import audit, describe, list_problems, refuse_too_many_bad_photos
-from snakeclef.tables.checking import with_checks, without_checks
+from snakeclef.tables.data_folder import PATHS_TRIED
 from snakeclef.tables.dataset import Dataset, table_digest
-from snakeclef.tables.finding import PATHS_TRIED
 from snakeclef.tables.layouts import read_dataset
+from snakeclef.tables.photo_checks import with_checks, without_checks
+from snakeclef.tables.species import VENOM, read_venom
 from snakeclef.tables.submission import write_for_people
 from snakeclef.tables.synthetic import write_download
-from snakeclef.tables.venom import VENOM, read_venom
 from snakeclef.workspace import Workspace, atomic_folder, write_json
 
 

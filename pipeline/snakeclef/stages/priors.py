@@ -9,8 +9,8 @@ import pandas as pd
 from snakeclef.artifacts import Artifact, fingerprint
 from snakeclef.console import say
 from snakeclef.scoring.priors import count_observations
+from snakeclef.tables.columns import UNKNOWN
 from snakeclef.tables.dataset import table_digest
-from snakeclef.tables.reading import UNKNOWN
 from snakeclef.tables.scores import write_table
 
 

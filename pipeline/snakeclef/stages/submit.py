@@ -11,7 +11,7 @@ from snakeclef.artifacts import Artifact, fingerprint
 from snakeclef.console import say
 from snakeclef.reporting.page import report_page
 from snakeclef.reporting.report import ReportInputs, report
-from snakeclef.tables.reading import places
+from snakeclef.tables.columns import places
 from snakeclef.tables.scores import read_keys, read_scores
 from snakeclef.tables.submission import write_for_people, write_submission
 from snakeclef.workspace import set_aside, write_json, write_text

@@ -7,9 +7,9 @@ import pandas as pd
 
 from snakeclef.console import some
 from snakeclef.errors import InputError
-from snakeclef.tables.countries import is_known_code
+from snakeclef.tables.columns import UNKNOWN
 from snakeclef.tables.dataset import Dataset
-from snakeclef.tables.reading import UNKNOWN
+from snakeclef.tables.metadata import is_known_code
 
 TAIL_PHOTOS = 10
 LISTED = 10

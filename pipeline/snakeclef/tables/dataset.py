@@ -15,7 +15,8 @@ import pyarrow.compute as pc
 
 from snakeclef.console import some
 from snakeclef.errors import InputError
-from snakeclef.tables.reading import places, plain
+from snakeclef.tables.columns import places
+from snakeclef.tables.csv_reader import plain
 
 # Columns of the photo table that are not metadata.
 OWN_COLUMNS = (

@@ -7,17 +7,9 @@ import numpy as np
 import pandas as pd
 
 from snakeclef.errors import InputError
-from snakeclef.tables.copies import components
-from snakeclef.tables.reading import (
-    FORMULA,
-    UNKNOWN,
-    as_ids,
-    as_paths,
-    as_spreadsheet_text,
-    places,
-    read_table,
-    refuse_rows,
-)
+from snakeclef.tables.columns import FORMULA, UNKNOWN, as_ids, as_paths, as_spreadsheet_text, places, refuse_rows
+from snakeclef.tables.csv_reader import read_table
+from snakeclef.tables.duplicates.copies import components
 from snakeclef.workspace import atomic
 
 ALWAYS_TRAINS = -1

@@ -1,6 +1,9 @@
 """The one reader of a user's table of photos, for training and for `identify`."""
 
+import unicodedata
+from collections import defaultdict
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -8,10 +11,11 @@ import pandas as pd
 
 from snakeclef.config.recipe import DataConfig
 from snakeclef.errors import InputError
+from snakeclef.tables.columns import as_ids, as_paths, is_blank, refuse_empty, refuse_rows
+from snakeclef.tables.csv_reader import find_headers, plain
+from snakeclef.tables.data_folder import split_of
 from snakeclef.tables.dataset import metadata_name
-from snakeclef.tables.locating import Locator
 from snakeclef.tables.metadata import FLAG_FIELDS, as_metadata
-from snakeclef.tables.reading import as_ids, as_paths, find_headers, is_blank, plain, refuse_empty, refuse_rows
 
 PHOTO_HEADERS = (
     "file_path", "image_path", "photo_path", "img_path", "path", "file_name", "image_file", "image_name", "img_name",
@@ -22,6 +26,8 @@ LABEL_HEADERS = (
     "species_id", "species_name", "scientific_name", "binomial_name", "taxon", "taxon_id", "breed",
 )  # fmt: skip
 OBSERVATION_HEADERS = ("observation_id", "obs_id")
+AMBIGUOUS = "\0"
+NOT_IN_THE_DATA = "is in the data folder. Unpack them there, or name their column: --set data.photo_column=NAME"
 
 
 class Headers(NamedTuple):
@@ -36,6 +42,65 @@ class Headers(NamedTuple):
         named = settings.photo_column, settings.label_column, settings.observation_column
         usual = PHOTO_HEADERS, LABEL_HEADERS, OBSERVATION_HEADERS
         return cls(*((name,) if name else names for name, names in zip(named, usual, strict=True)))
+
+
+class Locator:
+    """Which file a table's cell means, when it may lack its folder, its extension or its letter case."""
+
+    def __init__(self, locations: list[str], complaint: str = NOT_IN_THE_DATA) -> None:
+        """`complaint` ends the message for a table that has none of these photos."""
+        self.locations, self.complaint = locations, complaint
+        self.splits = {split_of_photo(location) for location in locations}
+        self._by_ending = cache(self._index)
+
+    def locate(self, table: Path, cells: pd.Series, split: str) -> pd.Series:
+        """Paths relative to the data folder; empty where there is no such photo."""
+        found = self.find(cells, split)
+        complaint = "could be any of several photos. Write its path from the data folder"
+        refuse_rows(table, cells, found == AMBIGUOUS, complaint)
+        return found
+
+    def find(self, cells: pd.Series, split: str) -> pd.Series:
+        return pd.Series([self._find(cell, split) for cell in as_paths(cells).tolist()], cells.index, dtype=str)
+
+    def _find(self, cell: str, split: str) -> str:
+        parts = _fold(cell).split("/")
+        # A path from another machine shares only its end with ours.
+        for depth in range(len(parts), 0, -1) if cell.startswith(("/", "..")) or ":" in parts[0] else [len(parts)]:
+            if matches := self._by_ending(depth).get("/".join(parts[-depth:])):
+                return self._choose(matches, cell, split)
+        return ""
+
+    def _choose(self, matches: list[str], cell: str, split: str) -> str:
+        """train/1.jpg and test/1.jpg both answer to `1`. The table's split decides, even if its own is missing."""
+        if cell in matches:
+            return cell
+        if "/" not in cell and {"train", "test"} <= self.splits:
+            foreign = ("train", "val") if split == "test" else ("test",)
+            matches = [match for match in matches if split_of_photo(match) not in foreign]
+        for wanted in (split, None):
+            if len(matches) > 1:
+                matches = [match for match in matches if split_of_photo(match) == wanted] or matches
+        if len(matches) > 1:
+            matches = [match for match in matches if cell in match] or matches
+        return AMBIGUOUS if len(matches) > 1 else "".join(matches)
+
+    def _index(self, depth: int) -> dict[str, list[str]]:
+        index = defaultdict(list)
+        for location in self.locations:
+            ending = "/".join(_fold(location).split("/")[-depth:])
+            index[ending].append(location)
+            if "." in ending.rpartition("/")[2]:
+                index[ending.rpartition(".")[0]].append(location)
+        return index
+
+
+def split_of_photo(location: str) -> str | None:
+    return next(filter(None, map(split_of, reversed(location.split("/")[:-1]))), None)
+
+
+def _fold(path: str) -> str:
+    return unicodedata.normalize("NFC", path).lower()
 
 
 def read_rows(

@@ -11,12 +11,12 @@ from snakeclef import imaging
 from snakeclef.config.recipe import DataConfig
 from snakeclef.console import some
 from snakeclef.errors import InputError
+from snakeclef.tables.columns import UNKNOWN, as_flags, as_ids, as_paths, is_blank
+from snakeclef.tables.csv_reader import find_headers, plain, read_columns
+from snakeclef.tables.data_folder import holds_anything, list_photos, survey
 from snakeclef.tables.dataset import THEIRS, Submission
-from snakeclef.tables.finding import holds_anything, list_photos, survey
-from snakeclef.tables.locating import Locator
-from snakeclef.tables.metadata import FLAG_FIELDS, as_metadata
-from snakeclef.tables.photo_rows import OBSERVATION_HEADERS, Headers, photo_cells, read_rows
-from snakeclef.tables.reading import UNKNOWN, as_flags, as_ids, as_paths, find_headers, is_blank, plain, read_columns
+from snakeclef.tables.metadata import FLAG_FIELDS, as_metadata, is_known_code
+from snakeclef.tables.photo_rows import OBSERVATION_HEADERS, Headers, Locator, photo_cells, read_rows
 
 TABLE_ENDINGS = (".csv", ".tsv")
 
@@ -97,11 +97,8 @@ def _as_value(name: str, given: object) -> str:
     value = str(as_metadata(pd.Series([str(given).strip()], name=plain(name))).iloc[0])
     if plain(name) in FLAG_FIELDS and value not in ("True", "False", UNKNOWN):
         raise InputError(f"{name} is {given!r}, which is not a flag. Write True, False or unknown.")
-    if plain(name) == "code" and value != UNKNOWN:
-        from snakeclef.tables.countries import is_known_code
-
-        if not is_known_code(value):
-            raise InputError(f"The code {given!r} is no country's. Write its two ISO letters, such as BR, or its name.")
+    if plain(name) == "code" and value != UNKNOWN and not is_known_code(value):
+        raise InputError(f"The code {given!r} is no country's. Write its two ISO letters, such as BR, or its name.")
     return value
 
 

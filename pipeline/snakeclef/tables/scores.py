@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from snakeclef.artifacts import FORMAT, check_format
 from snakeclef.console import some
 from snakeclef.errors import InputError
-from snakeclef.tables.reading import as_paths
+from snakeclef.tables.columns import as_paths
 from snakeclef.workspace import atomic
 
 VERSION_KEY = b"snakeclef.format"

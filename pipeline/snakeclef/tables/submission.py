@@ -6,17 +6,10 @@ import pandas as pd
 
 from snakeclef.console import some
 from snakeclef.errors import InputError, RunError
+from snakeclef.tables.columns import as_ids, as_paths, as_spreadsheet_text, refuse_empty, refuse_rows
+from snakeclef.tables.csv_reader import find_headers, read_columns
 from snakeclef.tables.dataset import Dataset, Submission, refuse_near_twins
 from snakeclef.tables.photo_rows import LABEL_HEADERS, OBSERVATION_HEADERS, PHOTO_HEADERS
-from snakeclef.tables.reading import (
-    as_ids,
-    as_paths,
-    as_spreadsheet_text,
-    find_headers,
-    read_columns,
-    refuse_empty,
-    refuse_rows,
-)
 from snakeclef.workspace import atomic
 
 IDS = (*OBSERVATION_HEADERS, *PHOTO_HEADERS)

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from PIL import Image, ImageDraw
 
-from snakeclef.tables.snakeclef import RANGES, TEST, TRAIN
+from snakeclef.tables.layouts.snakeclef import RANGES, TEST, TRAIN
 
 COUNTRIES = {"BR": "brazil", "NA": "namibia", "IN": "india", "AU": "australia", "IT": "italy", "US": "united states"}
 TRAIN_ROOT = "SnakeCLEF2022-small_size/SnakeCLEF2022-small_size"

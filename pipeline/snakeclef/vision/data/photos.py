@@ -20,7 +20,7 @@ from snakeclef.config.member import MemberConfig
 from snakeclef.console import progress
 from snakeclef.errors import InputError, Stopped
 from snakeclef.stopping import Stop
-from snakeclef.tables.reading import places
+from snakeclef.tables.columns import places
 from snakeclef.vision.data.views import resize_short_side
 from snakeclef.vision.distributed import cores
 from snakeclef.workspace import atomic

@@ -5,13 +5,13 @@ from pathlib import Path
 
 from snakeclef.config.recipe import DataConfig
 from snakeclef.errors import InputError
-from snakeclef.tables.birds import read_birds
+from snakeclef.tables.data_folder import Survey, list_photos, survey
 from snakeclef.tables.dataset import Dataset, refuse_near_twins
-from snakeclef.tables.finding import Survey, list_photos, survey
-from snakeclef.tables.folders import read_folders
-from snakeclef.tables.kaggle import find_tables, read_kaggle
-from snakeclef.tables.snakeclef import read_snakeclef, years
-from snakeclef.tables.venom import VENOM
+from snakeclef.tables.layouts.birds import read_birds
+from snakeclef.tables.layouts.folders import read_folders
+from snakeclef.tables.layouts.kaggle import find_tables, read_kaggle
+from snakeclef.tables.layouts.snakeclef import read_snakeclef, years
+from snakeclef.tables.species import VENOM
 
 MAX_CLASSES = 20_000
 

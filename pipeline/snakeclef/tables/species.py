@@ -1,4 +1,4 @@
-"""Which species are medically important. One that is not may still be dangerous."""
+"""Each species' genus, and whether its venom is medically important. One whose is not may still be dangerous."""
 
 from pathlib import Path
 
@@ -7,10 +7,14 @@ import pandas as pd
 
 from snakeclef.console import some
 from snakeclef.errors import InputError
+from snakeclef.tables.columns import UNKNOWN, as_flags, as_ids, refuse_rows
+from snakeclef.tables.csv_reader import read_table
 from snakeclef.tables.photo_rows import LABEL_HEADERS
-from snakeclef.tables.reading import UNKNOWN, as_flags, as_ids, read_table, refuse_rows
 
 VENOM = "venomous_status_list.csv"
+BINOMIAL = r"^([A-Z][a-z]+\d*)[ _]([a-z-]+)"
+LATIN_ENDING = r"(?:[aimnorsx]|ae|nse|le)$"
+ENGLISH = r"(?:cobra|mamba|boa|anaconda|viper|adder|racer|python|moccasin|taipan|warbler|iris|moss|grass)$"
 
 
 def read_venom(path: Path, classes: pd.Index) -> np.ndarray:
@@ -24,3 +28,10 @@ def read_venom(path: Path, classes: pd.Index) -> np.ndarray:
     if (place < 0).any():
         raise InputError(f"{path} has no row for class {some(classes[place < 0])}. Add each, with its MIVS.")
     return np.asarray((pairs["MIVS"] == "True").to_numpy()[place])
+
+
+def genera(names: pd.Series, known_binomials: bool) -> pd.Series | None:
+    """Each name's genus, or None unless nearly all are Latin: `King cobra` has the same shape, and no genus."""
+    genus, epithet = (words for _, words in names.str.extract(BINOMIAL).items())
+    is_latin = epithet.str.contains(LATIN_ENDING, na=False) & ~epithet.str.contains(ENGLISH, na=False)
+    return genus if (genus.notna() if known_binomials else is_latin).mean() >= 0.8 else None

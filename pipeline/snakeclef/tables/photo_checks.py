@@ -14,10 +14,10 @@ import pyarrow.parquet as pq
 from snakeclef import imaging
 from snakeclef.artifacts import FORMAT, file_digest, fingerprint
 from snakeclef.console import progress
-from snakeclef.tables import copies
-from snakeclef.tables.bursts import find_bursts, without_chains
+from snakeclef.tables.columns import places
 from snakeclef.tables.dataset import Dataset
-from snakeclef.tables.reading import places
+from snakeclef.tables.duplicates import copies
+from snakeclef.tables.duplicates.bursts import find_bursts, without_chains
 from snakeclef.tables.scores import VERSION_KEY
 from snakeclef.workspace import atomic
 
@@ -26,7 +26,7 @@ SAVE_SECONDS = 60
 ROWS_AT_ONCE = 2**14
 FOUND = ["digest", "original", "burst", "short_side", "problem"]
 # The code that shapes a memo, from this folder. It is named by path, since importing some of it is slow.
-SOURCES = ("../imaging.py", "alignment.py", "bursts.py", "checking.py", "copies.py", "matching.py", "neighbours.py")
+SOURCES = ("../imaging.py", "photo_checks.py", "duplicates/*.py")
 
 
 class Unchecked(Exception):
@@ -35,7 +35,9 @@ class Unchecked(Exception):
 
 def with_checks(dataset: Dataset, memo_folder: Path, may_check: bool = True, again: bool = False) -> Dataset:
     """Add the columns digest, original, burst, short_side, problem and usable."""
-    source = fingerprint([file_digest(Path(__file__).parent / name) for name in SOURCES])
+    source = fingerprint(
+        [file_digest(file) for pattern in SOURCES for file in sorted(Path(__file__).parent.glob(pattern))]
+    )
     memo, pairs_memo = (memo_folder / f"{kind}-{source}.parquet" for kind in ("checks", "pairs"))
     place, locations = pd.factorize(dataset.photos["location"])
     files = pd.DataFrame({"location": locations, "stamp": _stamps(dataset.folder, locations.tolist())})

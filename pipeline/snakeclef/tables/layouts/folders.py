@@ -7,8 +7,8 @@ import pandas as pd
 
 from snakeclef.console import some
 from snakeclef.errors import InputError
+from snakeclef.tables.data_folder import split_of
 from snakeclef.tables.dataset import Dataset, by_photo
-from snakeclef.tables.finding import split_of
 
 
 def read_folders(folder: Path, locations: list[str]) -> Dataset:

@@ -6,13 +6,11 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from snakeclef.console import some
 from snakeclef.errors import InputError
+from snakeclef.tables.columns import refuse_empty
 
 # Our name for a column, and the headers that it may have, best first.
 Columns = Mapping[str, Sequence[str]]
@@ -21,12 +19,6 @@ SEPARATORS = ",;\t|"
 MAX_ROWS = 5_000_000
 MAX_BYTES = 2**31
 HEADER_SEARCH_LINES = 30
-FORMULA = r"[=+\-@]"
-UNKNOWN = "unknown"
-BLANKS = ("", UNKNOWN, "na", "n/a", "#n/a", "nan", "null", "none")
-FLAGS = dict.fromkeys(("true", "t", "yes", "y", "1", "1.0"), "True")
-FLAGS |= dict.fromkeys(("false", "f", "no", "n", "0", "0.0"), "False")
-FLAGS |= dict.fromkeys(BLANKS, UNKNOWN)
 
 
 def plain(header: str) -> str:
@@ -93,54 +85,6 @@ def read_text(path: Path) -> str:
         raise InputError(f"{path}, row {row}: this is not UTF-8 text. Save the file as UTF-8.") from None
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-
-
-def places(keys: pd.Series, among: pd.Series | pd.Index) -> np.ndarray:
-    """[keys]: the first place of each, or -1. pandas' own lookups turn every string into a Python object."""
-    if keys.empty or among.empty:
-        return np.full(len(keys), -1)
-    return np.asarray(pc.index_in(pa.array(keys), value_set=pa.array(among)).fill_null(-1), int)
-
-
-def refuse_rows(path: Path, column: pd.Series, faulty: pd.Series, complaint: str) -> None:
-    """Raise for the first faulty row, if there is one."""
-    if faulty.any():
-        row, value = next(iter(column[faulty].items()))
-        others = f" ({faulty.sum():,} rows are like this)" if faulty.sum() > 1 else ""
-        raise InputError(f"{path}, row {row}: {column.name} {f'{value!r} ' if value else ''}{complaint}{others}.")
-
-
-def refuse_empty(path: Path, column: pd.Series) -> None:
-    refuse_rows(path, column, column == "", "is empty. Fill it in, or delete the row")
-
-
-def is_blank(column: pd.Series) -> pd.Series:
-    """What programs write for nothing. Not for every column: `NA` is also a country."""
-    return column.str.lower().isin(BLANKS)
-
-
-def as_ids(path: Path, column: pd.Series) -> pd.Series:
-    """Ids stay text, but whole numbers lose the `.0` that a spreadsheet gave them."""
-    rounded = column.str.fullmatch(r"\d[.,]\d+E\+\d+")
-    refuse_rows(path, column, rounded, "has lost digits in a spreadsheet. Save the column as text")
-    if (column.str.fullmatch(r"-?\d+([.,]0{1,2})?") | is_blank(column)).all():
-        return column.str.replace(r"[.,]0+$", "", regex=True)
-    return column
-
-
-def as_flags(path: Path, column: pd.Series) -> pd.Series:
-    flags = column.str.lower().map(FLAGS)
-    refuse_rows(path, column, flags.isna(), "is not a flag. Write True, False or unknown")
-    return flags
-
-
-def as_paths(column: pd.Series) -> pd.Series:
-    return column.str.replace("\\", "/", regex=False).str.removeprefix("./")
-
-
-def as_spreadsheet_text(column: pd.Series) -> pd.Series:
-    """For a CSV that we write: a spreadsheet would run `=1+1`."""
-    return column.mask(column.str.match(FORMULA) & ~column.str.fullmatch(r"-\d+"), "'" + column)
 
 
 def _find_header(path: Path, text: str, required: Columns) -> tuple[int, str]:

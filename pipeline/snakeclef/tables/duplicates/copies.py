@@ -9,7 +9,7 @@ import pandas as pd
 
 from snakeclef.console import progress
 from snakeclef.imaging import THUMBNAIL_SIDE
-from snakeclef.tables import neighbours
+from snakeclef.tables.duplicates import neighbours
 
 # More files than this that look alike are a fixed scene, and one fold should not get them all.
 MAX_GROUP = 64
@@ -69,7 +69,9 @@ def _match_thumbnails(
     distinct: pd.DataFrame, ends: np.ndarray, mirrored: np.ndarray, known: pd.DataFrame
 ) -> pd.DataFrame:
     """PAIR_COLUMNS for each pair of rows in ends [2, pairs]."""
-    from snakeclef.tables.alignment import match_thumbnails  # OpenCV, which a run with nothing to do is spared
+    from snakeclef.tables.duplicates.alignment import (
+        match_thumbnails,  # OpenCV, which a run with nothing to do is spared
+    )
 
     left, right = np.frombuffer(bytes.fromhex("".join(distinct["digest"].tolist())), ">u8").astype(np.uint64)[ends]
     pairs = pd.DataFrame({"left": left, "right": right}).merge(known, how="left", on=["left", "right"])
@@ -93,7 +95,7 @@ def _link(
     paths: list[Path], ends: np.ndarray, pairs: pd.DataFrame, tries: pd.DataFrame
 ) -> tuple[np.ndarray, np.ndarray]:
     """A group for each photo, and a verdict for each pair. In each round, every photo tries its next best pair."""
-    from snakeclef.tables.matching import is_same_picture
+    from snakeclef.tables.duplicates.comparison import is_same_picture
 
     verdicts, warps = pairs["verdict"].to_numpy(copy=True), pairs[WARP].to_numpy().reshape(-1, 2, 3)
     groups, misses = np.arange(len(paths)), np.zeros(len(paths), int)

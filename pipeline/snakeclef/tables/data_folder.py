@@ -11,7 +11,7 @@ import pandas as pd
 
 from snakeclef.errors import InputError
 from snakeclef.imaging import looks_like_a_photo
-from snakeclef.tables.reading import MAX_ROWS
+from snakeclef.tables.csv_reader import MAX_ROWS
 
 ARCHIVES = (".zip", ".gz", ".tgz", ".tar")
 PHOTO_ENDINGS = {"jpg", "jpeg", "jpe", "jfif", "png", "webp", "heic", "heif", "avif", "tif", "tiff", "bmp", "gif"}

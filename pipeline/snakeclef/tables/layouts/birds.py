@@ -6,9 +6,10 @@ import numpy as np
 import pandas as pd
 
 from snakeclef.errors import InputError
+from snakeclef.tables.columns import as_paths, refuse_rows
+from snakeclef.tables.csv_reader import read_text
+from snakeclef.tables.data_folder import Survey
 from snakeclef.tables.dataset import Dataset, by_photo
-from snakeclef.tables.finding import Survey
-from snakeclef.tables.reading import as_paths, read_text, refuse_rows
 
 
 def read_birds(survey: Survey, folder: Path) -> Dataset:

@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 import pandas as pd
 
-from snakeclef.tables.copies import MAX_GROUP, components
+from snakeclef.tables.duplicates.copies import MAX_GROUP, components
 
 MAX_GAP_SECONDS = 10
 # A longer run of frames is a time lapse or a session at a bench, with many subjects.

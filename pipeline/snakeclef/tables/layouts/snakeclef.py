@@ -7,21 +7,11 @@ import pandas as pd
 
 from snakeclef.console import some
 from snakeclef.errors import InputError
-from snakeclef.tables.countries import read_ranges
+from snakeclef.tables.columns import UNKNOWN, as_flags, as_ids, as_paths, is_blank, places, refuse_rows
+from snakeclef.tables.csv_reader import Columns, read_table
+from snakeclef.tables.data_folder import Survey
 from snakeclef.tables.dataset import Dataset, Submission, metadata_name
-from snakeclef.tables.finding import Survey
-from snakeclef.tables.metadata import FLAG_FIELDS, as_metadata
-from snakeclef.tables.reading import (
-    UNKNOWN,
-    Columns,
-    as_flags,
-    as_ids,
-    as_paths,
-    is_blank,
-    places,
-    read_table,
-    refuse_rows,
-)
+from snakeclef.tables.metadata import FLAG_FIELDS, as_metadata, read_ranges
 
 TRAIN = "SnakeCLEF2022-TrainMetadata.csv"
 TEST = "SnakeCLEF2022-TestMetadata.csv"

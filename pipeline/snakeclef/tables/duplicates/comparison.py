@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 from snakeclef import imaging
-from snakeclef.tables.alignment import align
+from snakeclef.tables.duplicates.alignment import align
 
 MAX_SIDE, ALIGNED_SIDE = 192, 64
 MIN_SHARED = 0.3  # of the area

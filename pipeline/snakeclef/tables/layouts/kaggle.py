@@ -7,19 +7,12 @@ import pandas as pd
 
 from snakeclef.config.recipe import DataConfig
 from snakeclef.errors import InputError
-from snakeclef.tables.countries import is_known_code
+from snakeclef.tables.columns import UNKNOWN, as_ids, refuse_rows
+from snakeclef.tables.csv_reader import find_headers, plain, read_columns
+from snakeclef.tables.data_folder import SPLIT_NAMES, Survey, split_of
 from snakeclef.tables.dataset import Dataset, Submission, by_photo
-from snakeclef.tables.finding import SPLIT_NAMES, Survey, split_of
-from snakeclef.tables.locating import Locator, split_of_photo
-from snakeclef.tables.photo_rows import PHOTO_HEADERS, Headers, read_rows
-from snakeclef.tables.reading import (
-    UNKNOWN,
-    as_ids,
-    find_headers,
-    plain,
-    read_columns,
-    refuse_rows,
-)
+from snakeclef.tables.metadata import is_known_code
+from snakeclef.tables.photo_rows import PHOTO_HEADERS, Headers, Locator, read_rows, split_of_photo
 
 SPLIT_HEADERS = ("split", "subset", "set", "data_set", "partition")
 TABLE_ENDINGS = ("", "labels", "metadata", "data")
