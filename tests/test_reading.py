@@ -44,6 +44,7 @@ def test_a_table_reads_alike_however_it_was_saved_and_namibia_is_a_country(tmp_p
         ("observation_id,kode\n1,BR\n", "no column code"),
         ("title\nobservation_id,code\n1,BR\n\n2\n", "row 5: code is empty"),
         ("title\nobservation_id,code\n1,BR\n2,BR,x\n", "line 4"),
+        ('observation_id,code\n1,BR\n2,"US', "EOF inside string"),
         ("observation_id,code,Code\n1,BR,US\n", "two columns"),
         (CLEAN.encode("cp1252"), "row 3: this is not UTF-8"),
     ],
@@ -51,6 +52,11 @@ def test_a_table_reads_alike_however_it_was_saved_and_namibia_is_a_country(tmp_p
 def test_a_bad_table_is_refused_with_its_cause(tmp_path, content, message):
     with pytest.raises(InputError, match=f"table.csv.*{message}"):
         read(tmp_path, content)
+
+
+def test_a_cell_may_span_lines_and_a_row_may_end_early(tmp_path):
+    assert read(tmp_path, CLEAN.replace("D.C.", "D.\nC."))["country"].tolist() == ["Washington, D.\nC.", "Pará"]
+    assert read(tmp_path, CLEAN.replace(",Pará", ""))["country"].tolist() == ["Washington, D.C.", ""]
 
 
 def test_ids_and_flags_as_spreadsheets_write_them(tmp_path):

@@ -87,7 +87,8 @@ class DataNames:
         record = self._records[name]
         theirs = _sample(record[record["digest"] != ""])
         if theirs.empty or self._sampled_digests.empty:  # With no bytes to compare, the file names must do.
-            return _many(places(_file_names(_sample(self.dataset.train)), _file_names(record)) >= 0)
+            names = _file_names(_sample(self.dataset.train))
+            return self._has_the_same_table(record) or _many(places(names, _file_names(record)) >= 0)
         in_place = theirs["location"].map(self._digest)
         if _many(in_place == theirs["digest"]) or _many(places(self._sampled_digests, record["digest"]) >= 0):
             return True

@@ -1,5 +1,6 @@
 """Columns of text: one spelling for each id, flag and path, and errors that name the row."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -43,6 +44,8 @@ def is_blank(column: pd.Series) -> pd.Series:
 
 def as_ids(path: Path, column: pd.Series) -> pd.Series:
     """Ids stay text, but whole numbers lose the `.0` that a spreadsheet gave them."""
+    if not column.str.contains("[.,]").any():
+        return column
     rounded = column.str.fullmatch(r"\d[.,]\d+E\+\d+")
     refuse_rows(path, column, rounded, "has lost digits in a spreadsheet. Save the column as text")
     if (column.str.fullmatch(r"-?\d+([.,]0{1,2})?") | is_blank(column)).all():
@@ -50,8 +53,14 @@ def as_ids(path: Path, column: pd.Series) -> pd.Series:
     return column
 
 
+def map_values(column: pd.Series, function: Callable[[str], str | None]) -> pd.Series:
+    """As `Series.map`, but with one call for each distinct value."""
+    codes, values = pd.factorize(column)
+    return pd.Series(values.map(function).take(codes), column.index, name=column.name)
+
+
 def as_flags(path: Path, column: pd.Series) -> pd.Series:
-    flags = column.str.lower().map(FLAGS)
+    flags = map_values(column, lambda text: FLAGS.get(text.lower()))
     refuse_rows(path, column, flags.isna(), "is not a flag. Write True, False or unknown")
     return flags
 

@@ -4,9 +4,14 @@ import csv
 import io
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import csv as arrow_csv
 
 from snakeclef.console import some
 from snakeclef.errors import InputError
@@ -31,7 +36,7 @@ def read_table(path: Path, required: Columns, optional: Columns | None = None) -
     table = read_columns(path, required)
     for ours, theirs in {**(optional or {}), **required}.items():
         if found := find_headers(table, theirs):
-            table = table.drop(columns=[ours] * (ours in table and ours != found[0])).rename(columns={found[0]: ours})
+            table = table.drop(columns=list({ours} - {found[0]}), errors="ignore").rename(columns={found[0]: ours})
     for name in required:
         refuse_empty(path, table[name])
     return table
@@ -43,30 +48,45 @@ def read_columns(path: Path, required: Columns) -> pd.DataFrame:
     if text.count("\n") > MAX_ROWS + HEADER_SEARCH_LINES:
         raise InputError(f"{path} has more than the limit of {MAX_ROWS:,} rows. Use a part of it.")
     skipped, separator = _find_header(path, text, required)
-    body = text.split("\n", skipped)[-1]
+    columns = [pc.utf8_trim_whitespace(column) for column in _parse(path, text, skipped, separator).columns]
+    is_empty = np.all([pc.equal(column, "") for column in columns], axis=0)
+    is_header = np.all([pc.equal(column, column[0]) for column in columns], axis=0)  # Joined files repeat it.
+    if (is_empty | is_header).all():
+        raise InputError(f"{path} has a header and no rows. Fetch or save it again.")
+    columns = [column for column in columns if plain(column[0].as_py())]
+    headers = pd.Index([column[0].as_py() for column in columns])
+    if len(repeated := headers[headers.map(plain).duplicated()]):
+        raise InputError(f"{path} has two columns named {repeated[0]!r}. Delete one.")
+    table: pd.DataFrame = pa.table(columns, headers.tolist()).to_pandas()
+    if absent := [name for name, names in required.items() if not find_headers(table, names)]:
+        raise InputError(f"{path} has no column {some(absent)}, since a header spans several lines. Put it on one.")
+    return table.set_axis(table.index + skipped + 1).iloc[1:][~(is_empty | is_header)[1:]]
+
+
+def _parse(path: Path, text: str, skipped: int, separator: str) -> pa.Table:
+    """The lines from the header on. Arrow is faster, but only pandas copes with short rows and stray quotes."""
+    body = text.split("\n", skipped)[-1].encode().rstrip(b"\n") + b"\n\n"
+    if b' "' not in body:
+        width = io.BytesIO(body).readline().count(separator.encode()) + 1
+        with suppress(pa.ArrowInvalid):
+            cells = arrow_csv.read_csv(
+                pa.py_buffer(body),
+                arrow_csv.ReadOptions(autogenerate_column_names=True, block_size=2**22, use_threads=False),
+                arrow_csv.ParseOptions(delimiter=separator, ignore_empty_lines=False),
+                arrow_csv.ConvertOptions(column_types={f"f{column}": pa.large_string() for column in range(width)}),
+            )
+            if len(cells) == body.count(b"\n"):  # An unclosed quote would have swallowed the last, empty line.
+                return cells[:-1]
     try:
         cells = pd.read_csv(
-            io.BytesIO(body.encode()), sep=separator, header=None, dtype=str,
+            io.BytesIO(body), sep=separator, header=None, dtype=str,
             na_filter=False, skip_blank_lines=False, skipinitialspace=True,
         )  # fmt: skip
     except pd.errors.ParserError as error:
         cause = str(error).split("error: ")[-1].strip()
         cause = re.sub(r"(?<=line )\d+", lambda line: str(int(line[0]) + skipped), cause)
         raise InputError(f"{path}: {cause}. Put quotes around each cell that holds {separator!r}.") from None
-    cells = cells.apply(lambda column: column.str.strip())
-    cells.index += skipped + 1
-    header = cells.iloc[0]
-    suspects = cells[cells[0].isin(["", header[0]])]  # of being empty, or the header again
-    table = cells.drop(suspects.index[suspects.eq("").all(axis=1) | suspects.eq(header).all(axis=1)])
-    if table.empty:
-        raise InputError(f"{path} has a header and no rows. Fetch or save it again.")
-    header = header[header.map(plain) != ""]
-    if len(repeated := header[header.map(plain).duplicated()]):
-        raise InputError(f"{path} has two columns named {repeated.iloc[0]!r}. Delete one.")
-    named: pd.DataFrame = table[header.index].set_axis(header.tolist(), axis=1)
-    if absent := [name for name, names in required.items() if not find_headers(named, names)]:
-        raise InputError(f"{path} has no column {some(absent)}, since a header spans several lines. Put it on one.")
-    return named
+    return pa.Table.from_pandas(cells, preserve_index=False)
 
 
 def find_headers(table: pd.DataFrame, wanted: Sequence[str]) -> list[str]:

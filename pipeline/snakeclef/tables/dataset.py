@@ -35,6 +35,7 @@ OWN_COLUMNS = (
     "usable",
 )
 THEIRS = " (metadata)"
+NO_RANGES = pd.DataFrame({"code": [], "class_id": []}, dtype=str)
 
 
 class Submission(NamedTuple):
@@ -68,7 +69,7 @@ class Dataset:
     submission: Submission
     default_fields: tuple[str, ...] = ()
     # Where the organisers list each species: the columns code and class_id.
-    ranges: pd.DataFrame = field(default_factory=lambda: pd.DataFrame({"code": [], "class_id": []}, dtype=str))
+    ranges: pd.DataFrame = field(default_factory=NO_RANGES.copy)
     notes: tuple[str, ...] = ()
     venom: Path | None = None
 

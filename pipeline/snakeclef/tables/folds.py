@@ -9,7 +9,6 @@ import pandas as pd
 from snakeclef.errors import InputError
 from snakeclef.tables.columns import FORMULA, UNKNOWN, as_ids, as_paths, as_spreadsheet_text, places, refuse_rows
 from snakeclef.tables.csv_reader import read_table
-from snakeclef.tables.duplicates.copies import components
 from snakeclef.workspace import atomic
 
 ALWAYS_TRAINS = -1
@@ -18,21 +17,27 @@ DECLARED_TIES = ("observation_id", "file_path")
 DETECTED_TIES = ("original", "burst")
 
 
-def link_groups(train: pd.DataFrame, ties: Iterable[str]) -> np.ndarray:
+def link_groups(photos: pd.DataFrame, ties: Iterable[str]) -> np.ndarray:
     """A number for each photo, shared by the photos that a chain of equal values in the columns `ties` connects."""
-    rows, firsts = [], []
-    for column in set(ties):
-        values, _ = pd.factorize(train[column])
-        tied = np.flatnonzero(~train[column].isin(["", UNKNOWN]))
-        rows.append(tied)
-        firsts.append(np.unique(values, return_index=True)[1][values[tied]])
-    return components(len(train), np.concatenate(rows), np.concatenate(firsts))
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
+
+    firsts = np.concatenate([_first_alike(photos[column]) for column in set(ties)])
+    links = coo_array((np.ones(len(firsts)), (np.arange(len(firsts)) % len(photos), firsts)), (len(photos),) * 2)
+    return np.asarray(connected_components(links)[1])
+
+
+def _first_alike(column: pd.Series) -> np.ndarray:
+    """[photos]: the first row with the same value. An empty or unknown value ties a row to no other."""
+    return np.where(column.isin(["", UNKNOWN]), np.arange(len(column)), places(column, column))
 
 
 def spans_folds(folds: np.ndarray, train: pd.DataFrame) -> np.ndarray:
     """[photos]: whether a near-duplicate or a burst ties the photo to another fold."""
-    by_group = pd.Series(folds).groupby(link_groups(train, DECLARED_TIES + DETECTED_TIES))
-    return (by_group.transform("min") != by_group.transform("max")).to_numpy()
+    ties = DECLARED_TIES + DETECTED_TIES
+    if all((folds[_first_alike(train[column])] == folds).all() for column in ties):
+        return np.zeros(len(folds), bool)  # This is the usual case, and it spares importing SciPy.
+    return (pd.Series(folds).groupby(link_groups(train, ties)).transform("nunique") > 1).to_numpy()
 
 
 def is_scored(train: pd.DataFrame) -> np.ndarray:
@@ -136,8 +141,7 @@ def read_folds(path: Path, train: pd.DataFrame) -> np.ndarray:
         )
     rows = table.iloc[place]
     folds: np.ndarray = rows["fold"].to_numpy()
-    observation, _ = pd.factorize(train["observation_id"])
-    apart = pd.Series(folds != folds[np.unique(observation, return_index=True)[1]][observation], rows.index)
+    apart = pd.Series(folds != folds[places(train["observation_id"], train["observation_id"])], rows.index)
     complaint = "is not in the fold of its observation's other photos, which would leak. Give them one fold"
     refuse_rows(path, rows["file_path"], apart, complaint)
     return folds

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from snakeclef.tables.columns import BLANKS, FLAGS, UNKNOWN, as_flags
+from snakeclef.tables.columns import BLANKS, FLAGS, UNKNOWN, as_flags, map_values
 from snakeclef.tables.csv_reader import read_table
 
 FLAG_FIELDS = ("endemic", "captive")
@@ -25,9 +25,9 @@ OTHER_NAMES = {
 def as_metadata(column: pd.Series) -> pd.Series:
     """The column's name is the field's."""
     if column.name in FLAG_FIELDS:
-        return column.str.lower().map(FLAGS).fillna(column)
+        return map_values(column, lambda text: FLAGS.get(text.lower(), text))
     if column.name == "code":
-        return column.map({value: _as_code(value) for value in column.unique()}).astype(str)
+        return map_values(column, _as_code).astype(str)
     return column.mask(column.str.lower().isin(["", UNKNOWN]), UNKNOWN)
 
 
@@ -70,14 +70,14 @@ def read_ranges(path: Path, species: pd.DataFrame) -> tuple[pd.DataFrame, list[s
     """The listed (code, class_id) pairs, and the headers that name no country. `species`: name, class_id."""
     table = read_table(path, {"name": ("binomial", "binomial_name")})
     codes = {header: country_code(header) for header in table.columns if header != "name"}
-    names = table["name"].map(_letters).tolist()
     known = [header for header, code in codes.items() if code]
     # All cells at once, since the table is wide. Only a faulty one needs its column's name.
-    flags = pd.concat([pd.Series(dtype=str), *(table[header] for header in known)]).str.lower().map(FLAGS)
-    for header in known if flags.isna().any() else ():
-        as_flags(path, table[header])
-    columns, rows = (flags == "True").to_numpy().reshape(len(known), len(table)).nonzero()
-    pairs = [(codes[known[column]], names[row]) for column, row in zip(columns.tolist(), rows.tolist(), strict=True)]
-    listed = pd.DataFrame(pairs, columns=["code", "name"], dtype=str)
+    cells = pd.concat([pd.Series(dtype=str), *(table[header] for header in known)], ignore_index=True)
+    flags = map_values(cells, lambda text: FLAGS.get(text.lower()))
+    if flags.isna().any():
+        as_flags(path, table[known[flags.isna().to_numpy().argmax() // len(table)]])
+    pairs = pd.MultiIndex.from_product([known, table["name"].map(_letters)], names=["header", "name"])
+    listed = pairs[flags == "True"].to_frame(index=False).astype(str)
+    listed["code"] = listed["header"].map(codes).astype(str)
     listed = listed.merge(species.assign(name=species["name"].map(_letters)), on="name")
-    return listed[["code", "class_id"]].drop_duplicates(), [header for header, code in codes.items() if not code]
+    return listed[["code", "class_id"]].drop_duplicates(), [header for header in codes if header not in known]

@@ -6,7 +6,8 @@ from itertools import pairwise
 import numpy as np
 import pandas as pd
 
-from snakeclef.tables.duplicates.copies import MAX_GROUP, components
+from snakeclef.tables.duplicates.copies import MAX_GROUP
+from snakeclef.tables.folds import DETECTED_TIES, link_groups
 
 MAX_GAP_SECONDS = 10
 # A longer run of frames is a time lapse or a session at a bench, with many subjects.
@@ -41,13 +42,9 @@ def without_chains(checks: pd.DataFrame) -> pd.Series:
     Folds tie by both columns, so a fixed camera's empty frames could join all its bursts. In so long a chain, frames
     that look alike but belong to different bursts are not copies.
     """
-    in_burst = checks[checks["burst"] != ""]
-    if in_burst.empty:
+    if (checks["burst"] == "").all():
         return checks["original"]
-    originals, names = pd.factorize(checks["original"])
-    bursts, burst_names = pd.factorize(in_burst["burst"])
-    chains = components(len(names) + len(burst_names), originals[checks["burst"] != ""], len(names) + bursts)
-    is_long = checks["digest"].groupby(chains[originals]).transform("nunique") > MAX_CHAIN
+    is_long = checks["digest"].groupby(link_groups(checks, DETECTED_TIES)).transform("nunique") > MAX_CHAIN
     parts = checks[is_long].sort_values("digest").groupby(["original", "burst"])["digest"].transform("first")
     return checks["original"].mask(is_long, parts)
 

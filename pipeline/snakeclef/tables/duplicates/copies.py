@@ -23,15 +23,6 @@ PAIR_COLUMNS = {"left": "uint64", "right": "uint64", "difference": "float32", "v
 PAIR_COLUMNS |= dict.fromkeys(WARP, "float32")
 
 
-def components(count: int, left: np.ndarray, right: np.ndarray) -> np.ndarray:
-    """A number for each of `count` things, shared by those that the pairs (left, right) connect."""
-    from scipy.sparse import coo_array
-    from scipy.sparse.csgraph import connected_components
-
-    groups: np.ndarray = connected_components(coo_array((np.ones(len(left)), (left, right)), (count, count)))[1]
-    return groups
-
-
 def summarise(thumbnails: list[bytes]) -> pd.DataFrame:
     """What is kept of each RGB thumbnail: the columns thumbnail, now grey, and descriptor."""
     blank = bytes(3 * THUMBNAIL_SIDE**2)

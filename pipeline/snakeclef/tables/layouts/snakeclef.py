@@ -1,6 +1,5 @@
 """The SnakeCLEF downloads of 2022, and of 2023 and 2024."""
 
-from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
@@ -10,7 +9,7 @@ from snakeclef.errors import InputError
 from snakeclef.tables.columns import UNKNOWN, as_flags, as_ids, as_paths, is_blank, places, refuse_rows
 from snakeclef.tables.csv_reader import Columns, read_table
 from snakeclef.tables.data_folder import Survey
-from snakeclef.tables.dataset import Dataset, Submission, metadata_name
+from snakeclef.tables.dataset import NO_RANGES, Dataset, Submission, metadata_name
 from snakeclef.tables.metadata import FLAG_FIELDS, as_metadata, read_ranges
 
 TRAIN = "SnakeCLEF2022-TrainMetadata.csv"
@@ -74,15 +73,14 @@ def read_snakeclef(survey: Survey, photo_size: str, needs_photos: bool) -> Datas
     fields = tuple(
         name for name in ("code", "endemic") if name in train and all(name in tables[path] for path in tests)
     )
-    dataset = Dataset(survey.folder, f"SnakeCLEF {year}", photos, form, fields, notes=tuple(notes))
-    if not (mapping := survey.table(RANGES)):
-        return dataset
-    ranges, strangers = read_ranges(mapping, dataset.train[["name", "class_id"]].drop_duplicates())
-    notes.append(
-        f"the ISO mapping lists {ranges['class_id'].nunique():,} classes in {ranges['code'].nunique()} countries"
-    )
-    notes += [f"ISO mapping columns that name no country, and are left out: {some(strangers)}"] * bool(strangers)
-    return replace(dataset, ranges=ranges, notes=tuple(notes))
+    ranges = NO_RANGES
+    if mapping := survey.table(RANGES):
+        ranges, strangers = read_ranges(mapping, train[["name", "class_id"]].drop_duplicates())
+        classes, countries = ranges["class_id"].nunique(), ranges["code"].nunique()
+        notes.append(f"the ISO mapping lists {classes:,} classes in {countries} countries")
+        if strangers:
+            notes.append(f"ISO mapping columns that name no country, and are left out: {some(strangers)}")
+    return Dataset(survey.folder, f"SnakeCLEF {year}", photos, form, fields, ranges, tuple(notes))
 
 
 def _table(survey: Survey, name: str) -> Path:
@@ -142,5 +140,5 @@ def _check_test(path: Path, test: pd.DataFrame, train_path: Path, train: pd.Data
         if (field in train) != (field in test):
             lacking = path if field in train else train_path
             raise InputError(f"{lacking} has no column {field}, which the other table has. Add it, or delete both.")
-    in_both = pd.Series(places(test["file_path"], train["file_path"]) >= 0, test.index)
+    in_both = test["file_path"].isin(train["file_path"][places(train["file_path"], test["file_path"]) >= 0])
     refuse_rows(path, test["file_path"], in_both, "is also in the training table. Delete it from one")
