@@ -72,8 +72,8 @@ def originals(folder: Path) -> pd.Series:
     """By file name."""
     names = sorted(path.name for path in folder.iterdir())
     dataset = Dataset(folder, "", pd.DataFrame({"location": names}), Submission((), np.empty(0), np.empty(0)))
-    with tempfile.TemporaryDirectory() as memos:
-        return with_checks(dataset, Path(memos)).photos.set_index("location")["original"]
+    with tempfile.TemporaryDirectory() as cache:
+        return with_checks(dataset, Path(cache)).photos.set_index("location")["original"]
 
 
 def opened(path: Path) -> Photo:

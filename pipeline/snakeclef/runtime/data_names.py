@@ -1,10 +1,9 @@
 """The name under which a data set's folds, audit and submissions are kept. Two folders called `data` get two."""
 
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 
 import numpy as np
@@ -39,7 +38,9 @@ class DataNames:
         for name in sorted(folders, key=lambda name: folders[name] != here):
             if folders[name].name == here.name and self._shares_photos(name) and not self._is_a_variant(name):
                 return name
-        return next(name for name in _possible_names(here) if name not in folders)
+        longer = file_name(f"{here.parent.name}-{here.name}")
+        possible = chain([file_name(here.name), longer], (f"{longer}-{number}" for number in count(2)))
+        return next(name for name in possible if name not in folders)
 
     @cached_property
     def related(self) -> list[str]:
@@ -104,18 +105,11 @@ class DataNames:
     def _has_the_same_table(self, record: pd.DataFrame) -> bool:
         return "class_id" in record and record[LABELS].equals(self.dataset.photos[LABELS].reset_index(drop=True))
 
-    def _digest(self, location: str) -> str:
+    def _digest(self, path: str) -> str:
         try:
-            return file_digest(self.dataset.folder / location)
+            return file_digest(self.dataset.folder / path)
         except (OSError, ValueError):
             return ""
-
-
-def _possible_names(folder: Path) -> Iterator[str]:
-    yield file_name(folder.name)
-    longer = file_name(f"{folder.parent.name}-{folder.name}")
-    yield longer
-    yield from (f"{longer}-{number}" for number in count(2))
 
 
 def _many(matches: pd.Series | np.ndarray) -> bool:

@@ -19,7 +19,7 @@ FLAGS |= dict.fromkeys(BLANKS, UNKNOWN)
 
 
 def places(keys: pd.Series, among: pd.Series | pd.Index) -> np.ndarray:
-    """[keys]: the first place of each, or -1. pandas' own lookups turn every string into a Python object."""
+    """[keys]: each one's first position in `among`, or -1. pandas' lookups make a Python object of every string."""
     if keys.empty or among.empty:
         return np.full(len(keys), -1)
     return np.asarray(pc.index_in(pa.array(keys), value_set=pa.array(among)).fill_null(-1), int)

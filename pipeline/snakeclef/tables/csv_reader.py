@@ -35,8 +35,8 @@ def read_table(path: Path, required: Columns, optional: Columns | None = None) -
     """As `read_columns`, but known columns take our names, and no required cell is empty."""
     table = read_columns(path, required)
     for ours, theirs in {**(optional or {}), **required}.items():
-        if found := find_headers(table, theirs):
-            table = table.drop(columns=list({ours} - {found[0]}), errors="ignore").rename(columns={found[0]: ours})
+        if (found := find_headers(table, theirs)) and found[0] != ours:
+            table = table.drop(columns=ours, errors="ignore").rename(columns={found[0]: ours})
     for name in required:
         refuse_empty(path, table[name])
     return table
@@ -51,7 +51,7 @@ def read_columns(path: Path, required: Columns) -> pd.DataFrame:
     columns = [pc.utf8_trim_whitespace(column) for column in _parse(path, text, skipped, separator).columns]
     is_empty = np.all([pc.equal(column, "") for column in columns], axis=0)
     is_header = np.all([pc.equal(column, column[0]) for column in columns], axis=0)  # Joined files repeat it.
-    if (is_empty | is_header).all():
+    if not (is_row := pd.Series(~is_empty & ~is_header)[1:]).any():
         raise InputError(f"{path} has a header and no rows. Fetch or save it again.")
     columns = [column for column in columns if plain(column[0].as_py())]
     headers = pd.Index([column[0].as_py() for column in columns])
@@ -60,11 +60,11 @@ def read_columns(path: Path, required: Columns) -> pd.DataFrame:
     table: pd.DataFrame = pa.table(columns, headers.tolist()).to_pandas()
     if absent := [name for name, names in required.items() if not find_headers(table, names)]:
         raise InputError(f"{path} has no column {some(absent)}, since a header spans several lines. Put it on one.")
-    return table.set_axis(table.index + skipped + 1).iloc[1:][~(is_empty | is_header)[1:]]
+    return table.iloc[1:][is_row].set_axis(is_row.index[is_row] + skipped + 1)
 
 
 def _parse(path: Path, text: str, skipped: int, separator: str) -> pa.Table:
-    """The lines from the header on. Arrow is faster, but only pandas copes with short rows and stray quotes."""
+    """From the header on. Arrow is 5 times faster, but only pandas copes with short rows and stray quotes."""
     body = text.split("\n", skipped)[-1].encode().rstrip(b"\n") + b"\n\n"
     if b' "' not in body:
         width = io.BytesIO(body).readline().count(separator.encode()) + 1
@@ -109,19 +109,16 @@ def read_text(path: Path) -> str:
 
 def _find_header(path: Path, text: str, required: Columns) -> tuple[int, str]:
     """The lines above the header, and the separator: those that show the most required columns."""
-    nearest: tuple[list[str], list[str]] | None = None
+    misses = []
     for number, line in enumerate(text.split("\n", HEADER_SEARCH_LINES)[:HEADER_SEARCH_LINES]):
         for separator in sorted(SEPARATORS, key=line.count, reverse=True):
             cells = next(csv.reader([line[: csv.field_size_limit()]], delimiter=separator), [])
             present = {plain(cell) for cell in cells}
-            absent = [name for name, names in required.items() if present.isdisjoint(map(plain, names))]
-            if not absent:
+            if not (absent := [name for name, names in required.items() if present.isdisjoint(map(plain, names))]):
                 return number, separator
-            if any(cells) and (nearest is None or len(absent) < len(nearest[0])):
-                nearest = absent, cells
-    if nearest is None:
+            if any(cells):
+                misses.append((absent, some(cells, 12)[:300]))
+    if not misses:
         raise InputError(f"{path} is empty. Fetch or save it again.")
-    absent, cells = nearest
-    raise InputError(
-        f"{path} has no column {some(absent)}. Its header reads: {some(cells, 12)[:300]}. Add or rename it."
-    )
+    absent, header = min(misses, key=lambda miss: len(miss[0]))
+    raise InputError(f"{path} has no column {some(absent)}. Its header reads: {header}. Add or rename it.")

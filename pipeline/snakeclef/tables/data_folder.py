@@ -17,17 +17,11 @@ ARCHIVES = (".zip", ".gz", ".tgz", ".tar")
 PHOTO_ENDINGS = {"jpg", "jpeg", "jpe", "jfif", "png", "webp", "heic", "heif", "avif", "tif", "tiff", "bmp", "gif"}
 # Not worth opening. A file with any other ending is a photo if its first bytes say so.
 OTHER_ENDINGS = {"csv", "tsv", "txt", "json", "xml", "xmp", "aae", "md", "toml", "cr2", "nef", "arw", "dng"}
-SPLIT_NAMES = {
-    "train": "train", "training": "train", "val": "val", "valid": "val", "validation": "val",
-    "test": "test", "testing": "test",
-}  # fmt: skip
+SPLIT_NAMES = {"train": "train", "training": "train", "test": "test", "testing": "test"}
+SPLIT_NAMES |= dict.fromkeys(("val", "valid", "validation"), "val")
 DEPTH = 5
 PATHS_TRIED = 200
-SIZE_PREFERENCE = {
-    "large": ("large", "medium", "small"),
-    "medium": ("medium", "large", "small"),
-    "small": ("small", "medium", "large"),
-}
+NEAREST_SIZES = {"large": ("medium", "small"), "medium": ("large", "small"), "small": ("medium", "large")}
 
 
 def is_clutter(name: str) -> bool:
@@ -58,10 +52,8 @@ class Survey:
         return next((file for file in self.files if file.name.lower() == name.lower()), None)
 
     def unpack_hint(self) -> str:
-        archives = [file for file in self.files if file.suffix.lower() in ARCHIVES]
-        return (
-            f"Unpack {archives[0].name} first." if archives else "Finish the download, or name its folder with --data."
-        )
+        archive = next((file.name for file in self.files if file.suffix.lower() in ARCHIVES), None)
+        return f"Unpack {archive} first." if archive else "Finish the download, or name its folder with --data."
 
     def photo_root(self, paths: pd.Series, photo_size: str, prefer: str = "") -> Path | None:
         """The folder under which the table's paths exist. Of several whole sizes, the one nearest `photo_size`."""
@@ -72,7 +64,10 @@ class Survey:
 
         def preference(root: Path) -> list[bool]:
             name = str(root.relative_to(self.folder)).lower()
-            return [prefer not in name, *(f"{size}_size" not in name for size in SIZE_PREFERENCE[photo_size])]
+            return [
+                prefer not in name,
+                *(f"{size}_size" not in name for size in (photo_size, *NEAREST_SIZES[photo_size])),
+            ]
 
         return min(whole, key=preference, default=None)
 
@@ -88,8 +83,7 @@ def survey(folder: Path) -> Survey:
         files += [here / n for n in names if n.lower().endswith((".csv", ".tsv", ".txt", *ARCHIVES))]
         # Below a year's folder lie a thousand folders of photos, and no table or root.
         is_year = here != folder and re.fullmatch(r"\d{4}", here.name) and not any("CLEF" in name for name in children)
-        go_on = len(here.parts) - len(folder.parts) < DEPTH and not (is_year and len(children) > 5)
-        if not go_on:
+        if len(here.parts) - len(folder.parts) >= DEPTH or (is_year and len(children) > 5):
             children.clear()
 
     def nearest(path: Path) -> tuple[int, Path]:
@@ -100,18 +94,18 @@ def survey(folder: Path) -> Survey:
 
 def list_photos(folder: Path) -> list[str]:
     """Every photo under `folder`, relative to it."""
-    locations: list[str] = []
+    paths: list[str] = []
     for parent, _, names in _walk(folder):
         prefix = "".join(f"{part}/" for part in Path(parent).relative_to(folder).parts)
         for name in names:
             ending = name.rpartition(".")[2].lower()
             if ending in PHOTO_ENDINGS or (ending not in OTHER_ENDINGS and looks_like_a_photo(Path(parent, name))):
-                locations.append(prefix + name)
-        if len(locations) > MAX_ROWS:
+                paths.append(prefix + name)
+        if len(paths) > MAX_ROWS:
             raise InputError(f"{folder} holds more than the limit of {MAX_ROWS:,} photos. Name a folder below it.")
-    if garbled := next((location for location in locations if re.search("[\udc80-\udcff]", location)), None):
+    if garbled := next((path for path in paths if re.search("[\udc80-\udcff]", path)), None):
         raise InputError(f"{folder}: the name {garbled!a} is not UTF-8. Rename it, or unpack the archive again.")
-    return sorted(locations)
+    return sorted(paths)
 
 
 def _walk(folder: Path) -> Iterator[tuple[str, list[str], list[str]]]:

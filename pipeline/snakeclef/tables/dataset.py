@@ -18,32 +18,21 @@ from snakeclef.errors import InputError
 from snakeclef.tables.columns import places
 from snakeclef.tables.csv_reader import plain
 
+CHECK_COLUMNS = ["digest", "original", "burst", "short_side", "problem"]
 # Columns of the photo table that are not metadata.
-OWN_COLUMNS = (
-    "file_path",
-    "location",
-    "split",
-    "class_id",
-    "name",
-    "answer",
-    "in_val",
-    "digest",
-    "original",
-    "burst",
-    "short_side",
-    "problem",
-    "usable",
-)
+OWN_COLUMNS = {"file_path", "location", "split", "class_id", "name", "answer", "in_val", "usable", *CHECK_COLUMNS}
+# Columns of the other tables that metadata are joined to.
+RESERVED = {"observation_id", "label", "fold", "part", "members", "prediction", "confidence"}
 THEIRS = " (metadata)"
 NO_RANGES = pd.DataFrame({"code": [], "class_id": []}, dtype=str)
 
 
 class Submission(NamedTuple):
-    """The form that the answers must take."""
+    """The header and the rows that a submission must have."""
 
     header: tuple[str, ...]  # the id's column, then the label's, or one for each class's probability
     ids: np.ndarray
-    observation_ids: np.ndarray  # whose answer each row takes
+    observation_ids: np.ndarray  # whose prediction each row takes
 
 
 @dataclass(frozen=True)
@@ -51,12 +40,12 @@ class Dataset:
     """A row of `photos` for each row of the user's tables.
 
     file_path       the photo's key, as the table gives it
-    location        where the file is, relative to `folder`
+    location        the file's path, relative to `folder`
     split           train or test
     observation_id  the unit that is scored
     class_id, name  the label and the species' name; empty for test photos
-    answer          a test photo's label, where the data has it: scored in the report, and used for nothing else
-    in_val          whether the data itself sets this training photo aside
+    answer          a test photo's target, where the data has it: scored in the report, and used for nothing else
+    in_val          whether the data's own validation split has this labelled photo
     digest, short_side, problem, usable   what the check of the file found
     original        shared by copies: the same bytes, or near-duplicates; empty for an unusable photo
     burst           shared by frames that one camera took seconds apart, by EXIF; empty for any other photo
@@ -103,11 +92,7 @@ class Dataset:
 
 def metadata_name(header: str) -> str:
     """A user's column may be called `location`, as one of ours is."""
-    return (
-        header + THEIRS
-        if header in (*OWN_COLUMNS, "observation_id", "label", "fold", "part", "members", "prediction", "confidence")
-        else header
-    )
+    return header + THEIRS if header in OWN_COLUMNS | RESERVED else header
 
 
 def refuse_near_twins(labels: Iterable[str], source: object) -> None:
@@ -122,8 +107,8 @@ def refuse_near_twins(labels: Iterable[str], source: object) -> None:
             )
 
 
-def by_photo(folder: Path, layout: str, rows: pd.DataFrame, notes: list[str]) -> Dataset:
-    """A data set that is answered photo by photo.
+def by_photo(folder: Path, layout: str, rows: pd.DataFrame, notes: Iterable[str] = ()) -> Dataset:
+    """A data set that is predicted photo by photo.
 
     rows: location, observation_id, split (train, val or test), label, and perhaps name and metadata.
     """

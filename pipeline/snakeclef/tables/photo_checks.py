@@ -3,6 +3,7 @@
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from snakeclef import imaging
 from snakeclef.artifacts import FORMAT, file_digest, fingerprint
 from snakeclef.console import progress
 from snakeclef.tables.columns import places
-from snakeclef.tables.dataset import Dataset
+from snakeclef.tables.dataset import CHECK_COLUMNS, Dataset
 from snakeclef.tables.duplicates import copies
 from snakeclef.tables.duplicates.bursts import find_bursts, without_chains
 from snakeclef.tables.scores import VERSION_KEY
@@ -24,8 +25,7 @@ from snakeclef.workspace import atomic
 CHUNK = 256
 SAVE_SECONDS = 60
 ROWS_AT_ONCE = 2**14
-FOUND = ["digest", "original", "burst", "short_side", "problem"]
-# The code that shapes a memo, from this folder. It is named by path, since importing some of it is slow.
+# The code that shapes a cache, from this folder. It is named by path, since importing some of it is slow.
 SOURCES = ("../imaging.py", "photo_checks.py", "duplicates/*.py")
 
 
@@ -33,46 +33,44 @@ class Unchecked(Exception):
     """Some photos are new or changed, and the caller may not open them."""
 
 
-def with_checks(dataset: Dataset, memo_folder: Path, may_check: bool = True, again: bool = False) -> Dataset:
+def with_checks(dataset: Dataset, cache_folder: Path, may_check: bool = True, again: bool = False) -> Dataset:
     """Add the columns digest, original, burst, short_side, problem and usable."""
     source = fingerprint(
         [file_digest(file) for pattern in SOURCES for file in sorted(Path(__file__).parent.glob(pattern))]
     )
-    memo, pairs_memo = (memo_folder / f"{kind}-{source}.parquet" for kind in ("checks", "pairs"))
-    place, locations = pd.factorize(dataset.photos["location"])
-    files = pd.DataFrame({"location": locations, "stamp": _stamps(dataset.folder, locations.tolist())})
-    # A memo from a check that was stopped lacks the columns original and burst.
-    known = None if again else _recall(memo, [*files, *FOUND])
+    cache, pairs_cache = (cache_folder / f"{kind}-{source}.parquet" for kind in ("checks", "pairs"))
+    rows, paths = pd.factorize(dataset.photos["location"])
+    files = pd.DataFrame({"location": paths, "stamp": _stamps(dataset.folder, paths.tolist())})
+    # A cache from a check that was stopped lacks the columns original and burst.
+    known = None if again else _read_cache(cache, [*files, *CHECK_COLUMNS])
     if known is None or not known[list(files)].equals(files):
         if not may_check:
             raise Unchecked
         nothing = _checked(files[:0], [])
-        known = None if again else _recall(memo, nothing.columns.tolist())
+        known = None if again else _read_cache(cache, nothing.columns.tolist())
         known = nothing if known is None else files.merge(known, on=list(files))
         unknown = files[places(files["location"], known["location"]) < 0]
-        known = files.merge(_check_all(dataset.folder, unknown, known, memo), on=list(files))
-        pairs = None if again else _recall(pairs_memo, list(copies.PAIR_COLUMNS))
+        known = files.merge(_check_all(dataset.folder, unknown, known, cache), on=list(files))
+        pairs = None if again else _read_cache(pairs_cache, list(copies.PAIR_COLUMNS))
         known["original"], pairs = copies.find_originals(dataset.folder, known, pairs)
         known["burst"] = find_bursts(known)
         known["original"] = without_chains(known)
-        _remember(pairs_memo, pairs)
-        _remember(memo, known)
-    found = known[FOUND].iloc[place].set_axis(dataset.photos.index)
+        _write_cache(pairs_cache, pairs)
+        _write_cache(cache, known)
+    found = known[CHECK_COLUMNS].iloc[rows].set_axis(dataset.photos.index)
     return replace(dataset, photos=pd.concat([dataset.photos, found], axis=1).assign(usable=found["digest"] != ""))
 
 
 def without_checks(dataset: Dataset) -> Dataset:
-    """For a recipe of outside members alone, which opens no photo."""
-    photos = dataset.photos.assign(
-        digest=dataset.photos["file_path"], original="", burst="", short_side=0, problem="", usable=True
-    )
-    return replace(dataset, photos=photos)
+    """For a recipe of external predictions alone, which opens no photo."""
+    photos = dataset.photos.assign(digest=dataset.photos["file_path"], original="", burst="", short_side=0, problem="")
+    return replace(dataset, photos=photos.assign(usable=True))
 
 
-def _recall(memo: Path, columns: list[str]) -> pd.DataFrame | None:
-    """None for a memo that is absent or damaged: it is only a cache."""
+def _read_cache(cache: Path, columns: list[str]) -> pd.DataFrame | None:
+    """None for a file that is absent or damaged, since it can be made again."""
     try:
-        with pq.ParquetFile(memo, page_checksum_verification=True) as file:
+        with pq.ParquetFile(cache, page_checksum_verification=True) as file:
             groups = [file.read_row_group(group, columns).to_pandas() for group in range(file.num_row_groups)]
             table: pd.DataFrame = pd.concat(groups, ignore_index=True)[columns]
             # The checksums do not cover the footer, where damage can lose rows or cells.
@@ -82,29 +80,27 @@ def _recall(memo: Path, columns: list[str]) -> pd.DataFrame | None:
         return None
 
 
-def _remember(memo: Path, table: pd.DataFrame) -> None:
+def _write_cache(cache: Path, table: pd.DataFrame) -> None:
     """With checksums, since a changed byte can leave Parquet readable. In parts, to spare a copy of the thumbnails."""
     schema = pa.Schema.from_pandas(table, preserve_index=False).with_metadata({VERSION_KEY: str(FORMAT)})
     options = {"write_page_checksum": True, "use_dictionary": False, "write_statistics": False}
-    with atomic(memo) as draft, pq.ParquetWriter(draft, schema, **options) as writer:
+    with atomic(cache) as draft, pq.ParquetWriter(draft, schema, **options) as writer:
         for start in range(0, len(table), ROWS_AT_ONCE):
             writer.write_table(pa.Table.from_pandas(table[start : start + ROWS_AT_ONCE], schema, preserve_index=False))
 
 
-def _stamps(folder: Path, locations: list[str]) -> np.ndarray:
-    stamps = np.zeros(len(locations), np.int64)
+def _stamps(folder: Path, paths: list[str]) -> np.ndarray:
+    stamps = np.zeros(len(paths), np.int64)
     handle = os.open(folder, os.O_RDONLY)
-    for row, location in enumerate(locations):
-        try:
-            status = os.stat(location, dir_fd=handle)
+    for row, path in enumerate(paths):
+        with suppress(OSError, ValueError):
+            status = os.stat(path, dir_fd=handle)
             stamps[row] = hash((status.st_size, status.st_mtime_ns, status.st_ctime_ns))
-        except (OSError, ValueError):
-            continue
     os.close(handle)
     return stamps
 
 
-def _check_all(folder: Path, unknown: pd.DataFrame, known: pd.DataFrame, memo: Path) -> pd.DataFrame:
+def _check_all(folder: Path, unknown: pd.DataFrame, known: pd.DataFrame, cache: Path) -> pd.DataFrame:
     parts, saved = [known], time.monotonic()
     with ThreadPoolExecutor(os.cpu_count()) as pool, progress("checking photos", len(unknown)) as bar:
         for start in range(0, len(unknown), CHUNK):
@@ -112,7 +108,7 @@ def _check_all(folder: Path, unknown: pd.DataFrame, known: pd.DataFrame, memo: P
             parts.append(_checked(chunk, list(pool.map(imaging.check, [folder / name for name in chunk["location"]]))))
             bar.update(len(chunk))
             if time.monotonic() - saved > SAVE_SECONDS:
-                _remember(memo, pd.concat(parts))
+                _write_cache(cache, pd.concat(parts))
                 saved = time.monotonic()
     return pd.concat(parts)
 

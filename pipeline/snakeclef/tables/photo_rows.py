@@ -47,20 +47,14 @@ class Headers(NamedTuple):
 class Locator:
     """Which file a table's cell means, when it may lack its folder, its extension or its letter case."""
 
-    def __init__(self, locations: list[str], complaint: str = NOT_IN_THE_DATA) -> None:
+    def __init__(self, paths: list[str], complaint: str = NOT_IN_THE_DATA) -> None:
         """`complaint` ends the message for a table that has none of these photos."""
-        self.locations, self.complaint = locations, complaint
-        self.splits = {split_of_photo(location) for location in locations}
+        self.paths, self.complaint = paths, complaint
+        self.splits = {split_of_photo(path) for path in paths}
         self._by_ending = cache(self._index)
 
-    def locate(self, table: Path, cells: pd.Series, split: str) -> pd.Series:
-        """Paths relative to the data folder; empty where there is no such photo."""
-        found = self.find(cells, split)
-        complaint = "could be any of several photos. Write its path from the data folder"
-        refuse_rows(table, cells, found == AMBIGUOUS, complaint)
-        return found
-
     def find(self, cells: pd.Series, split: str) -> pd.Series:
+        """Paths relative to the data folder: empty where there is no such photo, and AMBIGUOUS for several."""
         return pd.Series([self._find(cell, split) for cell in as_paths(cells).tolist()], cells.index, dtype=str)
 
     def _find(self, cell: str, split: str) -> str:
@@ -72,7 +66,7 @@ class Locator:
         return ""
 
     def _choose(self, matches: list[str], cell: str, split: str) -> str:
-        """train/1.jpg and test/1.jpg both answer to `1`. The table's split decides, even if its own is missing."""
+        """train/1.jpg and test/1.jpg both match `1`. The table's split decides, even if its own is missing."""
         if cell in matches:
             return cell
         if "/" not in cell and {"train", "test"} <= self.splits:
@@ -87,16 +81,16 @@ class Locator:
 
     def _index(self, depth: int) -> dict[str, list[str]]:
         index = defaultdict(list)
-        for location in self.locations:
-            ending = "/".join(_fold(location).split("/")[-depth:])
-            index[ending].append(location)
+        for path in self.paths:
+            ending = "/".join(_fold(path).split("/")[-depth:])
+            index[ending].append(path)
             if "." in ending.rpartition("/")[2]:
-                index[ending.rpartition(".")[0]].append(location)
+                index[ending.rpartition(".")[0]].append(path)
         return index
 
 
-def split_of_photo(location: str) -> str | None:
-    return next(filter(None, map(split_of, reversed(location.split("/")[:-1]))), None)
+def split_of_photo(path: str) -> str | None:
+    return next(filter(None, map(split_of, reversed(path.split("/")[:-1]))), None)
 
 
 def _fold(path: str) -> str:
@@ -104,19 +98,14 @@ def _fold(path: str) -> str:
 
 
 def read_rows(
-    path: Path,
-    table: pd.DataFrame,
-    split: str,
-    headers: Headers,
-    label: str,
-    columns: Sequence[str],
-    locator: Locator,
+    path: Path, table: pd.DataFrame, split: str, headers: Headers, columns: Sequence[str], locator: Locator
 ) -> pd.DataFrame:
     """A table in the form that `by_photo` takes. Metadata are named as in `columns`, the training table's."""
     cells = photo_cells(path, table, split, headers, locator)
-    found = locator.locate(path, cells, split)
+    found = locator.find(cells, split)
+    refuse_rows(path, cells, found == AMBIGUOUS, "could be any of several photos. Write its path from the data folder")
     rows = pd.DataFrame({"location": found.mask(found == "", as_paths(cells)), "split": split})
-    rows["label"] = next((as_ids(path, table[header]) for header in find_headers(table, [label])), "")
+    rows["label"] = next((as_ids(path, table[header]) for header in find_headers(table, headers.label)), "")
     if split != "test":
         refuse_empty(path, rows["label"])
         if rows["label"][~(blank := is_blank(rows["label"]))].str.isdecimal().all():
@@ -127,7 +116,7 @@ def read_rows(
     for header in find_headers(table, headers.observation)[:1]:
         rows["observation_id"] = as_ids(path, table[header]).mask(is_blank, rows["location"])
     spellings = {plain(name): name for name in (*columns, "code", *FLAG_FIELDS)}
-    used = find_headers(table, (*headers.photo, label, *headers.observation))
+    used = find_headers(table, (*headers.photo, *headers.label, *headers.observation))
     for header in [header for header in table.columns if header not in used]:
         name = metadata_name(spellings.get(plain(header), header))
         rows[name] = as_metadata(table[header].rename(name))
@@ -143,6 +132,6 @@ def photo_cells(path: Path, table: pd.DataFrame, split: str, headers: Headers, l
     }
     cells = as_ids(path, table[max(hits, key=hits.__getitem__)])
     refuse_empty(path, cells)
-    if locator.locations and not any(hits.values()):
+    if locator.paths and not any(hits.values()):
         raise InputError(f"None of the photos in {path}, such as {cells.iloc[0]}, {locator.complaint}")
     return cells

@@ -45,10 +45,10 @@ class Query:
         if len(paths) == 1 and paths[0].suffix.lower() in TABLE_ENDINGS:
             return cls._table(paths[0], columns, label, folder or paths[0].parent)
         if len(paths) == 1 and paths[0].is_dir():
-            if not (locations := pd.Series(list_photos(paths[0]), dtype=str)).size:
+            if not (names := pd.Series(list_photos(paths[0]), dtype=str)).size:
                 raise InputError(f"{paths[0]} holds no photos.")
-            form = Submission(("file_path", label), locations.to_numpy(), locations.to_numpy())
-            return cls(paths[0], pd.DataFrame({"location": locations, "observation_id": locations}), form)
+            form = Submission(("file_path", label), names.to_numpy(), names.to_numpy())
+            return cls(paths[0], pd.DataFrame({"location": names, "observation_id": names}), form)
         for path in paths:
             if path.is_dir() or path.suffix.lower() in TABLE_ENDINGS:
                 raise InputError(f"{path} is not a photo. Give a folder or a table on its own.")
@@ -64,7 +64,7 @@ class Query:
         table = read_columns(path, {f"for the photo, such as {headers.photo[0]}": headers.photo})
         folder, locator = _locator(path, table, headers, folder)
         names = [field.removesuffix(THEIRS) for field in columns.fields]
-        rows = read_rows(path, table, "test", headers, "", names, locator)
+        rows = read_rows(path, table, "test", headers._replace(label=()), names, locator)
         cells = photo_cells(path, table, "test", headers, locator)
         rows["observation_id"] = rows["observation_id"].mask(rows["observation_id"] == rows["location"], cells)
         photos = rows[["location", "observation_id", *(field for field in columns.fields if field in rows)]]
@@ -111,6 +111,6 @@ def _locator(path: Path, table: pd.DataFrame, headers: Headers, folder: Path) ->
         cells = as_paths(as_ids(path, table[header]))
         if root := found.photo_root(cells, "large", prefer="test"):
             return root, Locator(cells.unique().tolist())
-    if not (locations := list_photos(folder)):
+    if not (paths := list_photos(folder)):
         raise InputError(f"{folder} holds no photos. Name the folder of those in {path} with --photos.")
-    return folder, Locator(locations, f"is under {folder}. Name their folder with --photos.")
+    return folder, Locator(paths, f"is under {folder}. Name their folder with --photos.")

@@ -1,4 +1,4 @@
-"""Submissions, and the answers that they are scored against."""
+"""Submissions, and the targets that they are scored against."""
 
 from pathlib import Path
 
@@ -16,17 +16,17 @@ IDS = (*OBSERVATION_HEADERS, *PHOTO_HEADERS)
 LABELS = ("class_id", *LABEL_HEADERS)
 
 
-def write_submission(path: Path, dataset: Dataset, answers: pd.DataFrame) -> None:
-    """`answers`: by observation id, the cells that follow the id. The file appears only if it fits the test table."""
+def write_submission(path: Path, dataset: Dataset, predictions: pd.DataFrame) -> None:
+    """`predictions`: the cells after the id, by observation id. The file appears only if it fits the test table."""
     wanted = pd.Index(dataset.test["observation_id"].unique())
-    if answers.index.has_duplicates or len(answers.index.symmetric_difference(wanted)):
+    if predictions.index.has_duplicates or len(predictions.index.symmetric_difference(wanted)):
         raise RunError("The ensemble's observations are not those of the test table. Run again with --redo ensemble.")
-    write_answers(path, dataset.submission, answers)
+    write_answers(path, dataset.submission, predictions)
 
 
-def write_answers(path: Path, form: Submission, answers: pd.DataFrame) -> None:
+def write_answers(path: Path, form: Submission, predictions: pd.DataFrame) -> None:
     with atomic(path) as draft:
-        table = answers.loc[form.observation_ids, list(form.header[1:])].set_axis(form.ids)
+        table = predictions.loc[form.observation_ids, list(form.header[1:])].set_axis(form.ids)
         table.to_csv(draft, index_label=form.header[0], lineterminator="\n")
 
 
@@ -49,8 +49,8 @@ def read_labels(path: Path, table: pd.DataFrame, id_header: str, label_header: s
     return pairs.set_index("id")["label"]
 
 
-def read_pairs(submission: Path, answers: Path) -> tuple[pd.Series, pd.Series]:
-    """The true and the submitted class of each answered observation. The answers may cover only some."""
+def read_pairs(submission: Path, solution: Path) -> tuple[pd.Series, pd.Series]:
+    """The target and the predicted class of each observation in the solution, which may cover only some."""
     submitted = read_columns(submission, {"observation_id": IDS})
     id_header = find_headers(submitted, IDS)[0]
     others = submitted.drop(columns=id_header)
@@ -61,18 +61,18 @@ def read_pairs(submission: Path, answers: Path) -> tuple[pd.Series, pd.Series]:
     else:
         label_header = "class_id"
         submitted[label_header] = _likeliest(submission, others)
-    guess = read_labels(submission, submitted, id_header, label_header)
-    # Where the answers have several ids or labels, the submission's own headers decide.
+    predictions = read_labels(submission, submitted, id_header, label_header)
+    # Where the solution has several ids or labels, the submission's own headers decide.
     wanted = {"observation_id": (id_header, *IDS), "class_id": (label_header, *LABELS)}
-    answered = read_columns(answers, wanted)
-    truth = read_labels(answers, answered, *(find_headers(answered, names)[0] for names in wanted.values()))
-    refuse_near_twins([*truth.unique(), *guess.unique()], f"{submission} and {answers}")
-    if len(absent := truth.index.difference(guess.index, sort=False)):
+    table = read_columns(solution, wanted)
+    targets = read_labels(solution, table, *(find_headers(table, names)[0] for names in wanted.values()))
+    refuse_near_twins([*targets.unique(), *predictions.unique()], f"{submission} and {solution}")
+    if len(absent := targets.index.difference(predictions.index, sort=False)):
         raise InputError(
-            f"{submission} has no row for {len(absent):,} observations in {answers}: {some(absent)}. "
+            f"{submission} has no row for {len(absent):,} observations in {solution}: {some(absent)}. "
             "Check that both files are for the same test set."
         )
-    return truth, guess[truth.index]
+    return targets, predictions[targets.index]
 
 
 def _likeliest(path: Path, columns: pd.DataFrame) -> pd.Series:

@@ -26,13 +26,11 @@ def find_bursts(checks: pd.DataFrame) -> pd.Series:
     in_second = frames.groupby(["camera", frames["seconds"] // 1])["original"].transform("nunique")
     frames = frames[(at_once <= MAX_PICTURES_AT_ONCE) & (in_second <= MAX_PICTURES_A_SECOND)]
     frames = frames.sort_values(["camera", "seconds", "digest"])
-    seconds, digests = frames["seconds"].to_numpy(float), frames["digest"].tolist()
     is_first = (frames["camera"] != frames["camera"].shift()) | (frames["seconds"].diff() > MAX_GAP_SECONDS)
     bounds = [*np.flatnonzero(is_first).tolist(), len(frames)]
-    bursts = {}
-    for start, stop in _short_runs(seconds, list(pairwise(bounds))):
-        if stop - start > 1:
-            bursts.update(dict.fromkeys(digests[start:stop], digests[start]))
+    runs = _short_runs(frames["seconds"].to_numpy(float), list(pairwise(bounds)))
+    digests = frames["digest"].tolist()
+    bursts = {digest: digests[start] for start, stop in runs if stop - start > 1 for digest in digests[start:stop]}
     return checks["digest"].map(bursts).astype(object).fillna("").astype(str)
 
 

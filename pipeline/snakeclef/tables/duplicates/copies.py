@@ -1,4 +1,4 @@
-"""Copies of one photo: the same bytes, or near-duplicates. docs/duplicates.md has the method and its limits."""
+"""Copies of one photo: the same bytes, or near-duplicates. It calls `neighbours`, `alignment`, then `comparison`."""
 
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -52,7 +52,7 @@ def find_originals(folder: Path, checks: pd.DataFrame, known: pd.DataFrame | Non
     tries = pd.DataFrame({"photo": photos, "pair": pair_of, "difference": pairs["difference"].to_numpy()[pair_of]})
     tries = tries[np.isfinite(tries["difference"])].sort_values(["difference", "pair"])
     groups, pairs["verdict"] = _link([folder / name for name in distinct["location"]], ends, pairs, tries)
-    originals = distinct["digest"].iloc[np.unique(groups, return_index=True)[1][groups]]
+    originals = distinct["digest"].groupby(groups).transform("first")
     return checks["digest"].map(originals.set_axis(distinct["digest"])).fillna(""), pairs
 
 
@@ -86,12 +86,15 @@ def _link(
     paths: list[Path], ends: np.ndarray, pairs: pd.DataFrame, tries: pd.DataFrame
 ) -> tuple[np.ndarray, np.ndarray]:
     """A group for each photo, and a verdict for each pair. In each round, every photo tries its next best pair."""
+    from scipy.cluster.hierarchy import DisjointSet
+
     from snakeclef.tables.duplicates.comparison import is_same_picture
 
     verdicts, warps = pairs["verdict"].to_numpy(copy=True), pairs[WARP].to_numpy().reshape(-1, 2, 3)
     groups, misses = np.arange(len(paths)), np.zeros(len(paths), int)
+    sets = DisjointSet(np.unique(ends[:, tries["pair"]]).tolist())
 
-    def judge(pair: int) -> int:
+    def compare(pair: int) -> int:
         return SAME if is_same_picture(paths[ends[0, pair]], paths[ends[1, pair]], warps[pair]) else DIFFERENT
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
@@ -105,23 +108,11 @@ def _link(
             with progress("comparing photos", len(new)) as bar:
                 for start in range(0, len(new), PAIRS_AT_ONCE):
                     chunk = new[start : start + PAIRS_AT_ONCE]
-                    verdicts[chunk] = list(pool.map(judge, chunk))
+                    verdicts[chunk] = list(pool.map(compare, chunk))
                     bar.update(len(chunk))
             misses[photos] += verdicts[tried] == DIFFERENT
-            groups = _merged(groups, ends[:, tried[verdicts[tried] == SAME]])
+            for one, other in ends[:, tried[verdicts[tried] == SAME]].T.tolist():
+                if sets.subset_size(one) + sets.subset_size(other) <= MAX_GROUP:
+                    sets.merge(one, other)
+            groups[list(sets)] = [sets[photo] for photo in sets]
     return groups, verdicts
-
-
-def _merged(groups: np.ndarray, links: np.ndarray) -> np.ndarray:
-    """Join groups along links [2, links], in their order, but never past MAX_GROUP."""
-    from scipy.cluster.hierarchy import DisjointSet
-
-    sizes, sets = np.bincount(groups), DisjointSet(np.unique(groups[links]).tolist())
-    for one, other in groups[links].T.tolist():
-        size = sizes[sets[one]] + sizes[sets[other]]
-        if size <= MAX_GROUP and sets.merge(one, other):
-            sizes[sets[one]] = size
-    renamed = np.arange(len(sizes))
-    renamed[list(sets)] = [sets[group] for group in sets]
-    merged: np.ndarray = np.unique(renamed[groups], return_inverse=True)[1]
-    return merged

@@ -55,6 +55,7 @@ def candidates(descriptors: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndar
 
     This is an inverted file (IVF). A photo lies in the cell of its nearest centre, and is compared with the photos
     of its PROBES nearest cells. The first photos serve as centres, so the rows should come in a pseudo-random order.
+    scikit-learn's exact search would take about a minute for 100,000 photos, where this takes 2 s.
     """
     count = len(descriptors)
     # A mirror keeps the even parts and negates the odd ones. Sums of these small integers are exact in float32.

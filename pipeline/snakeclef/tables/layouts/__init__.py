@@ -1,4 +1,4 @@
-"""Choose the reader for a data folder."""
+"""One reader for each layout of a data folder, and the choice between them. Each gives a `Dataset`."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -33,7 +33,7 @@ def _read(found: Survey, settings: DataConfig, needs_photos: bool) -> Dataset:
         return read_snakeclef(found, settings.photo_size, needs_photos)
     if (listing := found.table("train_test_split.txt") or found.table("image_class_labels.txt")) is not None:
         return read_birds(found, listing.parent)
-    locations, tables = list_photos(found.folder), find_tables(found)
-    if not locations and (needs_photos or not tables):
+    photos, tables = list_photos(found.folder), find_tables(found)
+    if not photos and (needs_photos or not tables):
         raise InputError(f"{found.folder} holds no photos. {found.unpack_hint()}")
-    return read_kaggle(found, tables, locations, settings) if tables else read_folders(found.folder, locations)
+    return read_kaggle(found, tables, photos, settings) if tables else read_folders(found.folder, photos)

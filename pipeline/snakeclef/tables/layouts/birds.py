@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from snakeclef.errors import InputError
-from snakeclef.tables.columns import as_paths, refuse_rows
+from snakeclef.tables.columns import as_paths, places, refuse_rows
 from snakeclef.tables.csv_reader import read_text
 from snakeclef.tables.data_folder import Survey
 from snakeclef.tables.dataset import Dataset, by_photo
@@ -15,22 +15,16 @@ from snakeclef.tables.dataset import Dataset, by_photo
 def read_birds(survey: Survey, folder: Path) -> Dataset:
     if not (folder / "images").is_dir():
         raise InputError(f"{folder} has a bird set's lists, but no images folder. {survey.unpack_hint()}")
-    paths = _read_list(folder / "images.txt")
-    labels = _look_up(folder / "image_class_labels.txt", paths["id"])
+    images = _read_list(folder / "images.txt")
+    labels = _look_up(folder / "image_class_labels.txt", images["id"])
     names = _look_up(folder / "classes.txt", labels)
-    split = _look_up(folder / "train_test_split.txt", paths["id"])
+    split = _look_up(folder / "train_test_split.txt", images["id"])
     refuse_rows(folder / "train_test_split.txt", split, ~split.isin(["0", "1"]), "is neither 1 (train) nor 0 (test)")
-    is_train = split.to_numpy() == "1"
-    if not is_train.any():
+    if "1" not in split.to_numpy():
         raise InputError(f"{folder / 'train_test_split.txt'} marks no photo with 1, for training. Fetch it again.")
-
-    location = (f"{(folder / 'images').relative_to(survey.folder)}/" + as_paths(paths["value"])).to_numpy()
-    rows = pd.DataFrame(
-        {"location": location, "observation_id": location, "split": np.where(is_train, "train", "test")}
-    )
-    return by_photo(
-        survey.folder, "CUB-200-2011 or NABirds", rows.assign(label=labels.tolist(), name=names.tolist()), []
-    )
+    paths = f"{(folder / 'images').relative_to(survey.folder)}/" + as_paths(images["value"])
+    rows = pd.DataFrame({"location": paths, "observation_id": paths, "split": np.where(split == "1", "train", "test")})
+    return by_photo(survey.folder, "CUB-200-2011 or NABirds", rows.assign(label=labels.tolist(), name=names.tolist()))
 
 
 def _read_list(path: Path) -> pd.DataFrame:
@@ -46,7 +40,6 @@ def _read_list(path: Path) -> pd.DataFrame:
 def _look_up(path: Path, ids: pd.Series) -> pd.Series:
     """The values of `ids`, indexed by their rows in `path`."""
     table = _read_list(path)
-    rows = pd.Index(table["id"]).get_indexer(pd.Index(ids))
-    if (rows < 0).any():
+    if ((rows := places(ids, table["id"])) < 0).any():
         raise InputError(f"{path} has no line for the id {ids[rows < 0].iloc[0]}. Fetch the file again.")
     return table["value"].take(rows)

@@ -1,5 +1,6 @@
 """A folder for each class, with or without train, val and test above it."""
 
+import os
 from collections import defaultdict
 from pathlib import Path
 
@@ -11,15 +12,15 @@ from snakeclef.tables.data_folder import split_of
 from snakeclef.tables.dataset import Dataset, by_photo
 
 
-def read_folders(folder: Path, locations: list[str]) -> Dataset:
-    """`locations`: every photo under `folder`."""
-    wrapper = _common_folders(locations)
-    if wrapper and split_of(locations[0].split("/")[wrapper - 1]) == "train":
+def read_folders(folder: Path, paths: list[str]) -> Dataset:
+    """`paths`: every photo under `folder`."""
+    wrapper = _common_folders(paths)
+    if wrapper and split_of(paths[0].split("/")[wrapper - 1]) == "train":
         wrapper -= 1
     by_top: dict[str, list[str]] = defaultdict(list)
-    for location in locations:
-        top, *below = location.split("/")[wrapper:]
-        by_top[top if below else ""].append(location)
+    for path in paths:
+        top, *below = path.split("/")[wrapper:]
+        by_top[top if below else ""].append(path)
     rows, loose = [], by_top.pop("", [])
     has_splits = _has_splits(folder, by_top, wrapper)
     for top, theirs in by_top.items():
@@ -27,30 +28,30 @@ def read_folders(folder: Path, locations: list[str]) -> Dataset:
         # Kaggle doubles its folders: train/train/<class>.
         while has_splits and depth < _common_folders(theirs) and split_of(theirs[0].split("/")[depth]) == split:
             depth += 1
-        for location in theirs:
-            label, *below = location.split("/")[depth:]
+        for path in theirs:
+            label, *below = path.split("/")[depth:]
             if below or split == "test":
-                rows.append((location, location, split, label if below else ""))
+                rows.append((path, path, split, label if below else ""))
             else:
-                loose.append(location)
+                loose.append(path)
     photos = pd.DataFrame(rows, columns=["observation_id", "location", "split", "label"], dtype=str)
     if photos["label"][photos["split"] != "test"].nunique() < 2:
         raise InputError(
-            f"{folder} holds photos, such as {locations[0]}, but no labels for two classes. "
+            f"{folder} holds photos, such as {paths[0]}, but no labels for two classes. "
             "Put each class's photos in a folder of its name, or add a train.csv."
         )
     # test/images/ or test/unknown/ is where the photos are, and not what they show.
     is_test = photos["split"] == "test"
     if not photos["label"][is_test].isin(photos["label"][~is_test].unique()).any():
         photos.loc[is_test, "label"] = ""
-    notes = [f"{len(loose):,} photos are in no class's folder, and are left out: {some(loose, 3)}"] * bool(loose)
+    notes = [f"{len(loose):,} photos are in no class's folder, and are left out: {some(loose, 3)}"] if loose else []
     return by_photo(folder, "a folder for each class", photos, notes)
 
 
 def _has_splits(folder: Path, by_top: dict[str, list[str]], depth: int) -> bool:
     """Whether the top folders are splits, or classes. A class called `train` holds its photos itself."""
     inner = {
-        top: {path[depth + 1] for location in theirs if len(path := location.split("/")) > depth + 2}
+        top: {parts[depth + 1] for path in theirs if len(parts := path.split("/")) > depth + 2}
         for top, theirs in by_top.items()
     }
     strangers = [top for top in by_top if not split_of(top)]
@@ -69,10 +70,6 @@ def _has_splits(folder: Path, by_top: dict[str, list[str]], depth: int) -> bool:
     return False
 
 
-def _common_folders(locations: list[str]) -> int:
+def _common_folders(paths: list[str]) -> int:
     """How many folders wrap everything, as when an archive unpacks into one of its own name."""
-    first, last = (location.split("/")[:-1] for location in (min(locations), max(locations)))
-    return next(
-        (depth for depth, (one, other) in enumerate(zip(first, last, strict=False)) if one != other),
-        min(len(first), len(last)),
-    )
+    return len(Path(os.path.commonpath([os.path.dirname(min(paths)), os.path.dirname(max(paths))])).parts)

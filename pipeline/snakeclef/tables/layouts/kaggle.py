@@ -7,7 +7,7 @@ import pandas as pd
 
 from snakeclef.config.recipe import DataConfig
 from snakeclef.errors import InputError
-from snakeclef.tables.columns import UNKNOWN, as_ids, refuse_rows
+from snakeclef.tables.columns import UNKNOWN, as_ids, places, refuse_rows
 from snakeclef.tables.csv_reader import find_headers, plain, read_columns
 from snakeclef.tables.data_folder import SPLIT_NAMES, Survey, split_of
 from snakeclef.tables.dataset import Dataset, Submission, by_photo
@@ -33,59 +33,46 @@ def find_tables(survey: Survey) -> dict[str, Path]:
     return found if "train" in found else {}
 
 
-def read_kaggle(survey: Survey, paths: dict[str, Path], locations: list[str], settings: DataConfig) -> Dataset:
+def read_kaggle(survey: Survey, files: dict[str, Path], photos: list[str], settings: DataConfig) -> Dataset:
     headers = Headers.of(settings)
     ids = (*headers.photo, *PHOTO_HEADERS, *headers.observation)
-    sample = read_columns(paths["sample"], {"id": ids}) if "sample" in paths else None
+    sample = read_columns(files["sample"], {"id": ids}) if "sample" in files else None
     if sample is not None and sample.shape[1] == 2 and not settings.label_column:
         headers = headers._replace(label=(sample.columns[1], *headers.label))
     photo = {"for the photo (data.photo_column names it)": headers.photo}
     labelled = photo | {"for the label (data.label_column names it)": headers.label}
     labelled |= {settings.observation_column: headers.observation} if settings.observation_column else {}
-    tables = {
-        split: read_columns(path, photo if split == "test" else labelled)
-        for split, path in paths.items()
-        if split != "sample"
-    }
-    tables, paths = _follow_split_column(tables, paths)
+    wanted = {"train": labelled, "val": labelled, "test": photo}
+    tables = {split: read_columns(files[split], columns) for split, columns in wanted.items() if split in files}
+    # One table may hold every split, and its test rows must not train.
+    by_split = _follow_split_column(files["train"], tables["train"], tables.keys() - {"train"})
+    tables, files = tables | by_split, files | dict.fromkeys(by_split, files["train"])
     if sample is not None and "test" not in tables:  # its labels are placeholders
-        tables["test"], paths = sample.iloc[:, :1], paths | {"test": paths["sample"]}
+        tables["test"], files = sample.iloc[:, :1], files | {"test": files["sample"]}
         headers = headers._replace(photo=(*headers.photo, *find_headers(tables["test"], ids)))
-    label = _label_header(paths["train"], tables["train"], headers.label, sample)
+    headers = headers._replace(label=(_label_header(files["train"], tables["train"], headers.label, sample),))
 
-    locator = Locator(locations)
-    columns = list(tables["train"].columns)
-    parts: dict[str, pd.DataFrame] = {
-        split: read_rows(paths[split], tables[split], split, headers, label, columns, locator)
-        for split in ("train", "val", "test")
-        if split in tables
-    }
+    locator, columns = Locator(photos), list(tables["train"].columns)
+    splits = [split for split in wanted if split in tables]
+    parts = {split: read_rows(files[split], tables[split], split, headers, columns, locator) for split in splits}
     if "test" not in parts:
-        parts["test"] = _unlisted_test_photos(locations, parts)
-    dataset = by_photo(survey.folder, "tables beside photos", pd.concat(parts.values()).fillna(UNKNOWN), [])
-    dataset = replace(dataset, default_fields=_default_fields(dataset))
-    if sample is None:
-        return dataset
-    return replace(
-        dataset, submission=_follow_sample(paths["sample"], sample, tables["test"], parts["test"], dataset, locator)
-    )
+        parts["test"] = _unlisted_test_photos(photos, parts)
+    dataset = by_photo(survey.folder, "tables beside photos", pd.concat(parts.values()).fillna(UNKNOWN))
+    form = dataset.submission
+    if sample is not None:
+        form = _follow_sample(files["sample"], sample, tables["test"], parts["test"], dataset, locator)
+    return replace(dataset, submission=form, default_fields=_default_fields(dataset))
 
 
-def _follow_split_column(
-    tables: dict[str, pd.DataFrame], paths: dict[str, Path]
-) -> tuple[dict[str, pd.DataFrame], dict[str, Path]]:
-    """One table may hold every split, and its test rows must not train."""
-    table, path = tables["train"], paths["train"]
+def _follow_split_column(path: Path, table: pd.DataFrame, with_own_table: set[str]) -> dict[str, pd.DataFrame]:
+    """The rows of each split, or nothing if no column names the splits."""
     for header in find_headers(table, SPLIT_HEADERS):
         splits = table[header].map(split_of)
         if splits.isin(["val", "test"]).any():
             refuse_rows(path, table[header], splits.isna(), "is not train, val or test")
-            refuse_rows(
-                path, table[header], splits.isin(tables.keys() - {"train"}), "has a table of its own too. Keep one"
-            )
-            parts = {split: table[splits == split] for split in {"train", *splits}}
-            return tables | parts, paths | dict.fromkeys(parts, path)
-    return tables, paths
+            refuse_rows(path, table[header], splits.isin(with_own_table), "has a table of its own too. Keep one")
+            return {split: table[splits == split] for split in {"train", *splits}}
+    return {}
 
 
 def _label_header(path: Path, train: pd.DataFrame, wanted: tuple[str, ...], sample: pd.DataFrame | None) -> str:
@@ -100,9 +87,9 @@ def _label_header(path: Path, train: pd.DataFrame, wanted: tuple[str, ...], samp
     return best
 
 
-def _unlisted_test_photos(locations: list[str], parts: dict[str, pd.DataFrame]) -> pd.DataFrame:
-    listed = {location for rows in parts.values() for location in rows["location"].tolist()}
-    test = [location for location in locations if location not in listed and split_of_photo(location) == "test"]
+def _unlisted_test_photos(photos: list[str], parts: dict[str, pd.DataFrame]) -> pd.DataFrame:
+    listed = {path for rows in parts.values() for path in rows["location"].tolist()}
+    test = [path for path in photos if path not in listed and split_of_photo(path) == "test"]
     return pd.DataFrame({"location": test, "observation_id": test, "split": "test", "label": ""}, dtype=str)
 
 
@@ -123,9 +110,7 @@ def _follow_sample(
     ids = as_ids(path, sample.iloc[:, 0])
     keys = [(as_ids(path, test[header]), ids) for header in find_headers(test, (sample.columns[0],))]
     for theirs, wanted in keys or [(rows["observation_id"], ids), (rows["location"], locator.find(ids, "test"))]:
-        observations = rows["observation_id"].set_axis(theirs)[lambda column: ~column.index.duplicated()]
-        if (absent := pd.Series(observations.index.get_indexer(pd.Index(wanted)) < 0, ids.index)).any():
-            continue
-        return Submission(tuple(sample.columns), ids.to_numpy(), observations[wanted].to_numpy())
-    row = ids.index[absent][0]
+        if ((found := places(wanted, theirs)) >= 0).all():
+            return Submission(tuple(sample.columns), ids.to_numpy(), rows["observation_id"].to_numpy()[found])
+    row = ids.index[found < 0][0]
     raise InputError(f"{path}, row {row}: {ids[row]!r} is not among the test photos. Use the sample for this test set.")

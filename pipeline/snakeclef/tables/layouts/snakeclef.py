@@ -53,14 +53,12 @@ def read_snakeclef(survey: Survey, photo_size: str, needs_photos: bool) -> Datas
     for path, split in splits.items():
         table = _read_photos(path, split)
         try:
-            location = _locate(survey, path, table["file_path"], photo_size, notes)
+            table["location"] = _locate(survey, path, table["file_path"], photo_size, notes)
         except InputError:
             if needs_photos:
                 raise
-            location = table["file_path"]
-        tables[path] = table.assign(
-            location=location, split="test" if split == "test" else "train", in_val=split == "val"
-        )
+            table["location"] = table["file_path"]
+        tables[path] = table.assign(split="test" if split == "test" else "train", in_val=split == "val")
     tests = [path for path, split in splits.items() if split == "test"]
     train = _labelled({path: table for path, table in tables.items() if path not in tests})
     for path in tests:
@@ -70,9 +68,8 @@ def read_snakeclef(survey: Survey, photo_size: str, needs_photos: bool) -> Datas
     photos = photos.fillna({"class_id": "", "name": ""}).fillna(UNKNOWN).assign(answer="")
     observations = photos.loc[photos["split"] == "test", "observation_id"].drop_duplicates().to_numpy()
     form = Submission((header, "class_id"), observations, observations)
-    fields = tuple(
-        name for name in ("code", "endemic") if name in train and all(name in tables[path] for path in tests)
-    )
+    shared = set(train).intersection(*(tables[path] for path in tests))
+    fields = tuple(name for name in ("code", "endemic") if name in shared)
     ranges = NO_RANGES
     if mapping := survey.table(RANGES):
         ranges, strangers = read_ranges(mapping, train[["name", "class_id"]].drop_duplicates())
@@ -112,21 +109,22 @@ def _read_photos(path: Path, split: str) -> pd.DataFrame:
 
 def _locate(survey: Survey, table: Path, paths: pd.Series, photo_size: str, notes: list[str]) -> pd.Series:
     """HerpMapper's photos come in an archive of their own, and so may lie under another root."""
-    locations = []
+    parts = []
     for _, theirs in paths.groupby(paths.str.startswith(HERPMAPPER_PHOTOS)):
         if (root := survey.photo_root(theirs, photo_size)) is None:
+            advice = survey.unpack_hint()
+            if table.name in (HERPMAPPER, VALIDATION, TEST_2023):
+                advice += " To do without them, move that table away."
             raise InputError(
-                f"None of the photos in {table.name}, such as {theirs.iloc[0]}, is under {survey.folder}. "
-                + survey.unpack_hint()
-                + " To do without them, move that table away." * (table.name in (HERPMAPPER, VALIDATION, TEST_2023))
+                f"None of the photos in {table.name}, such as {theirs.iloc[0]}, is under {survey.folder}. {advice}"
             )
-        locations.append(f"{root.relative_to(survey.folder)}/" + theirs)
+        parts.append(f"{root.relative_to(survey.folder)}/" + theirs)
         notes.append(f"the photos of {table.name} are in {root.relative_to(survey.folder)}")
-    return pd.concat(locations)
+    return pd.concat(parts)
 
 
 def _labelled(tables: dict[Path, pd.DataFrame]) -> pd.DataFrame:
-    """A photo that several tables list counts once, and is held out if the validation table has it."""
+    """A photo that several tables list counts once, and is for validation if the validation table has it."""
     parts: list[pd.DataFrame] = []
     for table in reversed(tables.values()):
         for later in parts:
