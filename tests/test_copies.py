@@ -72,7 +72,7 @@ def exif_of(time, camera="Trail", serial="1", fraction=""):
 
 class Album:
     def __init__(self, folder):
-        self.folder, self.memos, self.names = folder / "photos", folder / "memos", []
+        self.folder, self.caches, self.names = folder / "photos", folder / "caches", []
         self.folder.mkdir()
 
     def add(self, *photos, exif=b"", kind="jpg"):
@@ -90,7 +90,7 @@ class Album:
         return Dataset(self.folder, "", photos, Submission((), np.empty(0), np.empty(0)))
 
     def checked(self, **options):
-        return with_checks(self.dataset, self.memos, **options).photos
+        return with_checks(self.dataset, self.caches, **options).photos
 
     def groups(self, column="original"):
         """The photos that share a value, by their numbers."""
@@ -260,29 +260,29 @@ def test_the_audit_counts_bursts_and_does_not_call_them_copies(project):
         path = project.photo("train", row)
         Image.open(path).save(path, exif=exif_of(row))
     output = project.run("prepare")
-    assert "bursts: 1, of 3 photos" in output
-    assert "copies:" not in output
+    assert "3 photos were taken seconds apart, in 1 series" in output
+    assert "near-duplicate" not in output
 
 
-def test_a_damaged_memo_is_made_again(album):
+def test_a_damaged_cache_is_made_again(album):
     album.add(drawing(0), cropped(drawing(0)), drawing(1))
     expected = album.checked()
-    (memo,) = album.memos.glob("checks-*.parquet")
-    whole, digest = memo.read_bytes(), expected["digest"][2].encode()
+    (cache,) = album.caches.glob("checks-*.parquet")
+    whole, digest = cache.read_bytes(), expected["digest"][2].encode()
     foreign = pd.DataFrame({"location": album.names}).to_parquet()
     for damaged in (b"", whole[: len(whole) // 2], whole[:-1], foreign, whole.replace(digest[:8], b"00000000")):
-        memo.write_bytes(damaged)
+        cache.write_bytes(damaged)
         with pytest.raises(Unchecked):
             album.checked(may_check=False)
         pd.testing.assert_frame_equal(album.checked(), expected)
-    (pairs,) = album.memos.glob("pairs-*.parquet")
+    (pairs,) = album.caches.glob("pairs-*.parquet")
     pairs.write_bytes(pairs.read_bytes()[:100])
     shutil.copy(album.folder / "2.jpg", album.folder / "3.jpg")
     album.names.append("3.jpg")
     assert album.groups() == [[0, 1], [2, 3]]
 
 
-def test_a_stopped_check_goes_on_from_its_memo(album, monkeypatch):
+def test_a_stopped_check_goes_on_from_its_cache(album, monkeypatch):
     album.add(drawing(0), drawing(1), cropped(drawing(0)))
     monkeypatch.setattr("snakeclef.tables.photo_checks.CHUNK", 2)
     monkeypatch.setattr("snakeclef.tables.photo_checks.SAVE_SECONDS", -1)
@@ -301,12 +301,12 @@ def test_a_stopped_check_goes_on_from_its_memo(album, monkeypatch):
     assert sorted(checked) == ["0.jpg", "1.jpg", "2.jpg", "2.jpg"]
 
 
-def test_status_says_that_a_cut_memo_leaves_photos_to_check(project):
+def test_status_says_that_a_cut_cache_leaves_photos_to_check(project):
     project.run("prepare")
-    (memo,) = project.files("checks-*.parquet")
-    memo.write_bytes(cut := memo.read_bytes()[:1000])
+    (cache,) = project.files("checks-*.parquet")
+    cache.write_bytes(cut := cache.read_bytes()[:1000])
     assert "there are photos to check" in project.run("status")
-    assert memo.read_bytes() == cut
+    assert cache.read_bytes() == cut
     project.run("prepare")
     assert "there are photos to check" not in project.run("status")
 

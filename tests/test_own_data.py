@@ -195,7 +195,7 @@ def test_copies_stay_in_one_fold_and_the_audit_lists_those_that_mislead(own):
     folds = read_text_table(own.files("*seed0.csv")[0]).set_index("file_path")["fold"]
     assert all(folds[f"train/007/{number}.jpg"] == folds[f"train/007/copy {number}.webp"] for number in range(8))
     assert folds["train/head/0.jpg"] == folds["train/NA/mislabelled.jpg"]
-    assert "copies: 20 photos" in output
+    assert "20 photos have a copy" in output
     listed = read_text_table(own.files("problems.csv")[0])
     assert dict(zip(listed["file_path"], listed["problem"].str.split(":").str[0], strict=True)) == {
         "train/head/0.jpg": "copy with different labels",

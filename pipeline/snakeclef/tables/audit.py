@@ -1,5 +1,6 @@
 """What is in the data, said before any training is paid for."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -34,13 +35,13 @@ def audit(dataset: Dataset, problems: pd.DataFrame) -> dict[str, Any]:
             "observations_without_photos": int((~photos["usable"].groupby(photos["observation_id"]).any()).sum()),
             "problems": photos.loc[photos["problem"] != "", "problem"].str.split(":").str[0].value_counts().to_dict(),
         }
-    originals = dataset.photos.drop_duplicates("file_path")["original"][lambda original: original != ""]
+    files = dataset.photos.drop_duplicates("file_path")
+    originals, bursts = (files[column][files[column] != ""] for column in ("original", "burst"))
     facts["copies"] = {
         "photos": int(originals.duplicated(keep=False).sum()),
         "with_different_labels": int(problems["problem"].str.startswith(CONFLICT).sum()),
         "shared_by_train_and_test": int(problems["problem"].str.startswith(SHARED).sum()),
     }
-    bursts = dataset.photos.drop_duplicates("file_path")["burst"][lambda burst: burst != ""]
     facts["bursts"] = {"count": bursts.nunique(), "photos": len(bursts)}
     if "code" in dataset.default_fields:
         seen, asked = set(train["code"].unique()) - {UNKNOWN}, set(test["code"].unique()) - {UNKNOWN}
@@ -54,56 +55,59 @@ def audit(dataset: Dataset, problems: pd.DataFrame) -> dict[str, Any]:
 
 
 def describe(facts: dict[str, Any], dataset: Dataset, problems: pd.DataFrame, listing: Path) -> str:
-    sizes = facts["class_size"]
-    lines = [f"Audit of {dataset.folder} ({facts['layout']})"]
-    for split in ("train", "test"):
-        counts = facts[split]
-        faults = ", ".join(f"{count:,} {kind}" for kind, count in counts["problems"].items())
-        if not faults:
-            faults = "none missing or unreadable" if counts["photos"] else "so there will be no submission"
-        lines.append(f"{split}: {counts['photos']:,} photos of {counts['observations']:,} observations; {faults}")
-    lines.append(
-        f"classes: {facts['classes']:,}, with {sizes['least']:,} to {sizes['most']:,} photos "
-        f"(median {sizes['median']:g}); tail: {facts['tail_classes']:,} have under {TAIL_PHOTOS}; "
-        f"such as {some(dataset.classes[:3])}"
-    )
-    if facts["classes_without_photos"]:
-        lines.append(f"classes with no usable photo: {some(facts['classes_without_photos'])}")
+    lines = [f"Audit of {dataset.folder} ({facts['layout']})", *_sentences(facts, dataset)]
+    if len(problems):
+        lines += [f"Photos to look at (all are listed in {listing}):"]
+        lines += [f"  {row.file_path}: {row.problem}" for row in problems[:LISTED].itertuples()]
+    return "\n  ".join(lines + [f"Note: {note}." for note in facts["notes"]])
+
+
+def _sentences(facts: dict[str, Any], dataset: Dataset) -> Iterator[str]:
+    for kind, counts in (("training", facts["train"]), ("test", facts["test"])):
+        photos, observations = counts["photos"], counts["observations"]
+        faults = ", ".join(f"{count:,} {fault}" for fault, count in counts["problems"].items())
+        faults = faults or "none missing or unreadable"
+        if photos:
+            yield f"There are {photos:,} {kind} photos of {observations:,} observations, with {faults}."
+        else:
+            yield f"There are no {kind} photos, so there will be no submission."
+    least, median, most = (facts["class_size"][key] for key in ("least", "median", "most"))
+    yield f"There are {facts['classes']:,} classes, such as {some(dataset.names.iloc[:3])}."
+    yield f"Each class has from {least:,} to {most:,} training photos, and half have {median:g} or fewer."
+    if rare := facts["tail_classes"]:
+        yield f"Classes with fewer than {TAIL_PHOTOS} photos are hard to learn, and this data has {rare:,} of them."
+    if empty := facts["classes_without_photos"]:
+        yield f"These classes have no usable photo, and cannot be learnt: {some(empty)}."
     if codes := facts.get("codes"):
-        lines.append(
-            f"codes: {codes['in_train']} in train; unknown for {codes['unknown_photos']:,} photos; "
-            f"only in test: {some(codes['only_in_test']) or 'none'}; not ISO: {some(codes['not_iso']) or 'none'}"
-        )
+        yield f"The training photos come from {codes['in_train']} countries."
+        if codes["unknown_photos"]:
+            yield f"The country is unknown for {codes['unknown_photos']:,} photos."
+        if codes["only_in_test"]:
+            yield f"These countries have test photos but no training photos: {some(codes['only_in_test'])}."
+        if codes["not_iso"]:
+            yield f"These values of the column code are not country codes: {some(codes['not_iso'])}."
     if blind := facts["test"]["observations_without_photos"]:
-        lines.append(f"{blind:,} test observations have no usable photo, and are answered from their metadata")
+        yield f"{blind:,} test observations have no usable photo, and are predicted from their metadata."
     if (copies := facts["copies"])["photos"]:
-        lines.append(
-            f"copies: {copies['photos']:,} photos have one; {copies['with_different_labels']:,} differ in label; "
-            f"{copies['shared_by_train_and_test']:,} are shared by train and test"
+        yield (
+            f"{copies['photos']:,} photos have a copy or a near-duplicate. For {copies['with_different_labels']:,} "
+            f"the labels disagree, and {copies['shared_by_train_and_test']:,} are among both training and test photos."
         )
     if (bursts := facts["bursts"])["photos"]:
-        lines.append(
-            f"bursts: {bursts['count']:,}, of {bursts['photos']:,} photos taken seconds apart; each stays in one fold"
-        )
-    if len(problems):
-        lines += [f"  {row.file_path}: {row.problem}" for row in problems[:LISTED].itertuples()]
-        lines.append(f"the whole list is in {listing}")
-    return "\n  ".join(lines + facts["notes"])
+        frames, series = bursts["photos"], bursts["count"]
+        yield f"{frames:,} photos were taken seconds apart, in {series:,} series (bursts). Each stays in one fold."
 
 
 def list_problems(dataset: Dataset) -> pd.DataFrame:
     """split, file_path, problem: each faulty photo, then the copies that can mislead a model or a score."""
     photos = dataset.photos
-    copies = photos[(photos["original"] != "") & photos["original"].duplicated(keep=False)].sort_values(
-        "original", kind="stable"
-    )
-    labels = copies["class_id"].replace("", None).groupby(copies["original"]).transform("nunique")
-    splits = copies.groupby("original")["split"].transform("nunique")
-    problems = [
-        photos[photos["problem"] != ""],
-        copies[labels > 1].assign(problem=lambda rows: f"{CONFLICT}: set " + rows["original"].str[:8]),
-        copies[splits > 1].assign(problem=lambda rows: f"{SHARED}: set " + rows["original"].str[:8]),
-    ]
+    copies = photos[(photos["original"] != "") & photos["original"].duplicated(keep=False)]
+    copies = copies.sort_values("original", kind="stable")
+    copies["class_id"] = copies["class_id"].replace("", None)  # A test photo's missing label is no conflict.
+    problems = [photos[photos["problem"] != ""]]
+    for column, problem in (("class_id", CONFLICT), ("split", SHARED)):
+        mixed = copies[copies.groupby("original")[column].transform("nunique") > 1]
+        problems.append(mixed.assign(problem=f"{problem}: set " + mixed["original"].str[:8]))
     return pd.concat(problems)[["split", "file_path", "problem"]]
 
 

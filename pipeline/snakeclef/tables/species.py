@@ -12,22 +12,22 @@ from snakeclef.tables.csv_reader import read_table
 from snakeclef.tables.photo_rows import LABEL_HEADERS
 
 VENOM = "venomous_status_list.csv"
+MEANING = "1 for a medically important venomous snake, and 0 for any other"
 BINOMIAL = r"^([A-Z][a-z]+\d*)[ _]([a-z-]+)"
 LATIN_ENDING = r"(?:[aimnorsx]|ae|nse|le)$"
 ENGLISH = r"(?:cobra|mamba|boa|anaconda|viper|adder|racer|python|moccasin|taipan|warbler|iris|moss|grass)$"
 
 
 def read_venom(path: Path, classes: pd.Index) -> np.ndarray:
-    """[classes]: True where MIVS is 1."""
+    """[classes]: True for a medically important venomous snake, which the organisers' column MIVS marks with 1."""
     table = read_table(path, {"class_id": ("class_id", *LABEL_HEADERS), "MIVS": ("MIVS", "venomous")})
     flags = as_flags(path, table["MIVS"])
-    refuse_rows(path, table["MIVS"], flags == UNKNOWN, "is neither 1 nor 0. Write one of them")
+    refuse_rows(path, table["MIVS"], flags == UNKNOWN, f"is neither 1 nor 0. Write {MEANING}")
     pairs = pd.DataFrame({"class_id": as_ids(path, table["class_id"]), "MIVS": flags}).drop_duplicates()
     refuse_rows(path, pairs["class_id"], pairs["class_id"].duplicated(), "stands twice, with 1 and 0. Keep one")
-    place = pd.Index(pairs["class_id"]).get_indexer(classes)
-    if (place < 0).any():
-        raise InputError(f"{path} has no row for class {some(classes[place < 0])}. Add each, with its MIVS.")
-    return np.asarray((pairs["MIVS"] == "True").to_numpy()[place])
+    if ((rows := pd.Index(pairs["class_id"]).get_indexer(classes)) < 0).any():
+        raise InputError(f"{path} has no row for class {some(classes[rows < 0])}. Add each, with {MEANING}.")
+    return np.asarray((pairs["MIVS"] == "True").to_numpy()[rows])
 
 
 def genera(names: pd.Series, known_binomials: bool) -> pd.Series | None:
