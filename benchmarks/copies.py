@@ -16,9 +16,9 @@ from PIL import Image, ImageChops, ImageDraw, ImageEnhance, ImageOps
 
 from measure import apart, run_snakeclef
 from snakeclef import imaging
-from snakeclef.tables.checking import with_checks
+from snakeclef.tables.data_folder import list_photos
 from snakeclef.tables.dataset import Dataset, Submission
-from snakeclef.tables.finding import list_photos
+from snakeclef.tables.photo_checks import with_checks
 from snakeclef.tables.synthetic import draw_snake
 from wide import MEMBERS, SHARED, write_photos
 
@@ -72,8 +72,8 @@ def originals(folder: Path) -> pd.Series:
     """By file name."""
     names = sorted(path.name for path in folder.iterdir())
     dataset = Dataset(folder, "", pd.DataFrame({"location": names}), Submission((), np.empty(0), np.empty(0)))
-    with tempfile.TemporaryDirectory() as memos:
-        return with_checks(dataset, Path(memos)).photos.set_index("location")["original"]
+    with tempfile.TemporaryDirectory() as cache:
+        return with_checks(dataset, Path(cache)).photos.set_index("location")["original"]
 
 
 def opened(path: Path) -> Photo:

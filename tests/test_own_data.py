@@ -11,7 +11,7 @@ from helpers import photos, read_text_table
 from snakeclef.cli import main
 from snakeclef.config.recipe import DataConfig
 from snakeclef.errors import InputError
-from snakeclef.tables import layouts, reading
+from snakeclef.tables import csv_reader, layouts
 from snakeclef.tables.layouts import read_dataset
 from snakeclef.tables.synthetic import draw_snake
 
@@ -148,7 +148,7 @@ def test_the_limits(tmp_path, monkeypatch):
     monkeypatch.setattr(layouts, "MAX_CLASSES", 2)
     with pytest.raises(InputError, match="3 classes"):
         read_dataset(tmp_path, DataConfig())
-    monkeypatch.setattr(reading, "MAX_ROWS", 10)
+    monkeypatch.setattr(csv_reader, "MAX_ROWS", 10)
     with pytest.raises(InputError, match="limit of 10 rows"):
         read_dataset(tmp_path, DataConfig())
 
@@ -195,7 +195,7 @@ def test_copies_stay_in_one_fold_and_the_audit_lists_those_that_mislead(own):
     folds = read_text_table(own.files("*seed0.csv")[0]).set_index("file_path")["fold"]
     assert all(folds[f"train/007/{number}.jpg"] == folds[f"train/007/copy {number}.webp"] for number in range(8))
     assert folds["train/head/0.jpg"] == folds["train/NA/mislabelled.jpg"]
-    assert "copies: 20 photos" in output
+    assert "20 photos have a copy" in output
     listed = read_text_table(own.files("problems.csv")[0])
     assert dict(zip(listed["file_path"], listed["problem"].str.split(":").str[0], strict=True)) == {
         "train/head/0.jpg": "copy with different labels",

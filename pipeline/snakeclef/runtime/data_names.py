@@ -1,10 +1,9 @@
 """The name under which a data set's folds, audit and submissions are kept. Two folders called `data` get two."""
 
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 
 import numpy as np
@@ -13,10 +12,10 @@ import pandas as pd
 from snakeclef.artifacts import file_digest
 from snakeclef.errors import InputError
 from snakeclef.runtime import migration
+from snakeclef.tables.columns import places
+from snakeclef.tables.data_folder import holds_anything
 from snakeclef.tables.dataset import Dataset
-from snakeclef.tables.finding import holds_anything
 from snakeclef.tables.folds import read_fold_table
-from snakeclef.tables.reading import places
 from snakeclef.tables.scores import read_small_table, write_table
 from snakeclef.workspace import Workspace, file_name
 
@@ -39,7 +38,9 @@ class DataNames:
         for name in sorted(folders, key=lambda name: folders[name] != here):
             if folders[name].name == here.name and self._shares_photos(name) and not self._is_a_variant(name):
                 return name
-        return next(name for name in _possible_names(here) if name not in folders)
+        longer = file_name(f"{here.parent.name}-{here.name}")
+        possible = chain([file_name(here.name), longer], (f"{longer}-{number}" for number in count(2)))
+        return next(name for name in possible if name not in folders)
 
     @cached_property
     def related(self) -> list[str]:
@@ -87,7 +88,8 @@ class DataNames:
         record = self._records[name]
         theirs = _sample(record[record["digest"] != ""])
         if theirs.empty or self._sampled_digests.empty:  # With no bytes to compare, the file names must do.
-            return _many(places(_file_names(_sample(self.dataset.train)), _file_names(record)) >= 0)
+            names = _file_names(_sample(self.dataset.train))
+            return self._has_the_same_table(record) or _many(places(names, _file_names(record)) >= 0)
         in_place = theirs["location"].map(self._digest)
         if _many(in_place == theirs["digest"]) or _many(places(self._sampled_digests, record["digest"]) >= 0):
             return True
@@ -103,18 +105,11 @@ class DataNames:
     def _has_the_same_table(self, record: pd.DataFrame) -> bool:
         return "class_id" in record and record[LABELS].equals(self.dataset.photos[LABELS].reset_index(drop=True))
 
-    def _digest(self, location: str) -> str:
+    def _digest(self, path: str) -> str:
         try:
-            return file_digest(self.dataset.folder / location)
+            return file_digest(self.dataset.folder / path)
         except (OSError, ValueError):
             return ""
-
-
-def _possible_names(folder: Path) -> Iterator[str]:
-    yield file_name(folder.name)
-    longer = file_name(f"{folder.parent.name}-{folder.name}")
-    yield longer
-    yield from (f"{longer}-{number}" for number in count(2))
 
 
 def _many(matches: pd.Series | np.ndarray) -> bool:

@@ -6,7 +6,8 @@ from itertools import pairwise
 import numpy as np
 import pandas as pd
 
-from snakeclef.tables.copies import MAX_GROUP, components
+from snakeclef.tables.duplicates.copies import MAX_GROUP
+from snakeclef.tables.folds import DETECTED_TIES, link_groups
 
 MAX_GAP_SECONDS = 10
 # A longer run of frames is a time lapse or a session at a bench, with many subjects.
@@ -25,13 +26,11 @@ def find_bursts(checks: pd.DataFrame) -> pd.Series:
     in_second = frames.groupby(["camera", frames["seconds"] // 1])["original"].transform("nunique")
     frames = frames[(at_once <= MAX_PICTURES_AT_ONCE) & (in_second <= MAX_PICTURES_A_SECOND)]
     frames = frames.sort_values(["camera", "seconds", "digest"])
-    seconds, digests = frames["seconds"].to_numpy(float), frames["digest"].tolist()
     is_first = (frames["camera"] != frames["camera"].shift()) | (frames["seconds"].diff() > MAX_GAP_SECONDS)
     bounds = [*np.flatnonzero(is_first).tolist(), len(frames)]
-    bursts = {}
-    for start, stop in _short_runs(seconds, list(pairwise(bounds))):
-        if stop - start > 1:
-            bursts.update(dict.fromkeys(digests[start:stop], digests[start]))
+    runs = _short_runs(frames["seconds"].to_numpy(float), list(pairwise(bounds)))
+    digests = frames["digest"].tolist()
+    bursts = {digest: digests[start] for start, stop in runs if stop - start > 1 for digest in digests[start:stop]}
     return checks["digest"].map(bursts).astype(object).fillna("").astype(str)
 
 
@@ -41,13 +40,9 @@ def without_chains(checks: pd.DataFrame) -> pd.Series:
     Folds tie by both columns, so a fixed camera's empty frames could join all its bursts. In so long a chain, frames
     that look alike but belong to different bursts are not copies.
     """
-    in_burst = checks[checks["burst"] != ""]
-    if in_burst.empty:
+    if (checks["burst"] == "").all():
         return checks["original"]
-    originals, names = pd.factorize(checks["original"])
-    bursts, burst_names = pd.factorize(in_burst["burst"])
-    chains = components(len(names) + len(burst_names), originals[checks["burst"] != ""], len(names) + bursts)
-    is_long = checks["digest"].groupby(chains[originals]).transform("nunique") > MAX_CHAIN
+    is_long = checks["digest"].groupby(link_groups(checks, DETECTED_TIES)).transform("nunique") > MAX_CHAIN
     parts = checks[is_long].sort_values("digest").groupby(["original", "burst"])["digest"].transform("first")
     return checks["original"].mask(is_long, parts)
 

@@ -1,27 +1,16 @@
 """The SnakeCLEF downloads of 2022, and of 2023 and 2024."""
 
-from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
 
 from snakeclef.console import some
 from snakeclef.errors import InputError
-from snakeclef.tables.countries import read_ranges
-from snakeclef.tables.dataset import Dataset, Submission, metadata_name
-from snakeclef.tables.finding import Survey
-from snakeclef.tables.metadata import FLAG_FIELDS, as_metadata
-from snakeclef.tables.reading import (
-    UNKNOWN,
-    Columns,
-    as_flags,
-    as_ids,
-    as_paths,
-    is_blank,
-    places,
-    read_table,
-    refuse_rows,
-)
+from snakeclef.tables.columns import UNKNOWN, as_flags, as_ids, as_paths, is_blank, places, refuse_rows
+from snakeclef.tables.csv_reader import Columns, read_table
+from snakeclef.tables.data_folder import Survey
+from snakeclef.tables.dataset import NO_RANGES, Dataset, Submission, metadata_name
+from snakeclef.tables.metadata import FLAG_FIELDS, as_metadata, read_ranges
 
 TRAIN = "SnakeCLEF2022-TrainMetadata.csv"
 TEST = "SnakeCLEF2022-TestMetadata.csv"
@@ -64,14 +53,12 @@ def read_snakeclef(survey: Survey, photo_size: str, needs_photos: bool) -> Datas
     for path, split in splits.items():
         table = _read_photos(path, split)
         try:
-            location = _locate(survey, path, table["file_path"], photo_size, notes)
+            table["location"] = _locate(survey, path, table["file_path"], photo_size, notes)
         except InputError:
             if needs_photos:
                 raise
-            location = table["file_path"]
-        tables[path] = table.assign(
-            location=location, split="test" if split == "test" else "train", in_val=split == "val"
-        )
+            table["location"] = table["file_path"]
+        tables[path] = table.assign(split="test" if split == "test" else "train", in_val=split == "val")
     tests = [path for path, split in splits.items() if split == "test"]
     train = _labelled({path: table for path, table in tables.items() if path not in tests})
     for path in tests:
@@ -81,18 +68,16 @@ def read_snakeclef(survey: Survey, photo_size: str, needs_photos: bool) -> Datas
     photos = photos.fillna({"class_id": "", "name": ""}).fillna(UNKNOWN).assign(answer="")
     observations = photos.loc[photos["split"] == "test", "observation_id"].drop_duplicates().to_numpy()
     form = Submission((header, "class_id"), observations, observations)
-    fields = tuple(
-        name for name in ("code", "endemic") if name in train and all(name in tables[path] for path in tests)
-    )
-    dataset = Dataset(survey.folder, f"SnakeCLEF {year}", photos, form, fields, notes=tuple(notes))
-    if not (mapping := survey.table(RANGES)):
-        return dataset
-    ranges, strangers = read_ranges(mapping, dataset.train[["name", "class_id"]].drop_duplicates())
-    notes.append(
-        f"the ISO mapping lists {ranges['class_id'].nunique():,} classes in {ranges['code'].nunique()} countries"
-    )
-    notes += [f"ISO mapping columns that name no country, and are left out: {some(strangers)}"] * bool(strangers)
-    return replace(dataset, ranges=ranges, notes=tuple(notes))
+    shared = set(train).intersection(*(tables[path] for path in tests))
+    fields = tuple(name for name in ("code", "endemic") if name in shared)
+    ranges = NO_RANGES
+    if mapping := survey.table(RANGES):
+        ranges, strangers = read_ranges(mapping, train[["name", "class_id"]].drop_duplicates())
+        classes, countries = ranges["class_id"].nunique(), ranges["code"].nunique()
+        notes.append(f"the ISO mapping lists {classes:,} classes in {countries} countries")
+        if strangers:
+            notes.append(f"ISO mapping columns that name no country, and are left out: {some(strangers)}")
+    return Dataset(survey.folder, f"SnakeCLEF {year}", photos, form, fields, ranges, tuple(notes))
 
 
 def _table(survey: Survey, name: str) -> Path:
@@ -124,21 +109,22 @@ def _read_photos(path: Path, split: str) -> pd.DataFrame:
 
 def _locate(survey: Survey, table: Path, paths: pd.Series, photo_size: str, notes: list[str]) -> pd.Series:
     """HerpMapper's photos come in an archive of their own, and so may lie under another root."""
-    locations = []
+    parts = []
     for _, theirs in paths.groupby(paths.str.startswith(HERPMAPPER_PHOTOS)):
         if (root := survey.photo_root(theirs, photo_size)) is None:
+            advice = survey.unpack_hint()
+            if table.name in (HERPMAPPER, VALIDATION, TEST_2023):
+                advice += " To do without them, move that table away."
             raise InputError(
-                f"None of the photos in {table.name}, such as {theirs.iloc[0]}, is under {survey.folder}. "
-                + survey.unpack_hint()
-                + " To do without them, move that table away." * (table.name in (HERPMAPPER, VALIDATION, TEST_2023))
+                f"None of the photos in {table.name}, such as {theirs.iloc[0]}, is under {survey.folder}. {advice}"
             )
-        locations.append(f"{root.relative_to(survey.folder)}/" + theirs)
+        parts.append(f"{root.relative_to(survey.folder)}/" + theirs)
         notes.append(f"the photos of {table.name} are in {root.relative_to(survey.folder)}")
-    return pd.concat(locations)
+    return pd.concat(parts)
 
 
 def _labelled(tables: dict[Path, pd.DataFrame]) -> pd.DataFrame:
-    """A photo that several tables list counts once, and is held out if the validation table has it."""
+    """A photo that several tables list counts once, and is for validation if the validation table has it."""
     parts: list[pd.DataFrame] = []
     for table in reversed(tables.values()):
         for later in parts:
@@ -152,5 +138,5 @@ def _check_test(path: Path, test: pd.DataFrame, train_path: Path, train: pd.Data
         if (field in train) != (field in test):
             lacking = path if field in train else train_path
             raise InputError(f"{lacking} has no column {field}, which the other table has. Add it, or delete both.")
-    in_both = pd.Series(places(test["file_path"], train["file_path"]) >= 0, test.index)
+    in_both = test["file_path"].isin(train["file_path"][places(train["file_path"], test["file_path"]) >= 0])
     refuse_rows(path, test["file_path"], in_both, "is also in the training table. Delete it from one")
