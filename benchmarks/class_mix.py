@@ -15,7 +15,7 @@ from snakeclef.config.recipe import PriorsConfig
 from snakeclef.scoring.decisions import PostProcessing, Rule
 from snakeclef.scoring.ensemble import combine
 from snakeclef.scoring.metrics import class_scores
-from snakeclef.scoring.observations import TEST, Observations, Source
+from snakeclef.scoring.observations import PARTS, TEST, Observations, Source
 from snakeclef.scoring.priors import Prior, count_observations
 from snakeclef.scoring.tuning import draw_sample, tune
 
@@ -63,8 +63,8 @@ class World:
         self.priors = {fold: Prior.fit(counts, names, setup.fields, PriorsConfig(), fold) for fold in range(TEST, 5)}
         member = ExternalMember(scores="") if setup.external else MemberConfig(backbone="synthetic")
         validation = Observations(train.tail(setup.validation_rows), [source], self.priors)
-        sample = draw_sample(validation) if setup.validation_rows else None
-        self.decisions = tune(sample, PostProcessing.untuned({"m": member}, setup.fields, PriorsConfig()))
+        defaults = PostProcessing.untuned({"m": member}, setup.fields, PriorsConfig())
+        self.by_part = tune(draw_sample(validation), defaults) if setup.validation_rows else [defaults] * (PARTS + 1)
 
     def _photos(self, labels: np.ndarray, fold: np.ndarray | int) -> tuple[pd.DataFrame, Source]:
         ids = np.arange(len(labels)).astype(str)
@@ -81,7 +81,7 @@ class World:
         photos, source = self._photos(labels, TEST)
         if one_place:
             photos = photos[photos["place"] == photos["place"][0]].reset_index(drop=True)
-        result = combine(Observations(photos, [source], {TEST: self.priors[TEST]}), self.decisions, Rule())
+        result = combine(Observations(photos, [source], {TEST: self.priors[TEST]}), self.by_part, Rule())
         predictions = result.table["prediction"].to_numpy(), result.probabilities.argmax(1)
         ours, argmax = (class_scores(photos["label"].to_numpy(), theirs)["macro_f1"] for theirs in predictions)
         return 100 * (ours - argmax)

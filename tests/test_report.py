@@ -54,7 +54,8 @@ def test_the_reports_figures_follow_from_the_held_out_answers(project):
     f1 = f1_score(held_out["class_id"], held_out["answer"], average="macro")
     assert report["held_out"]["ensemble"]["macro_f1"] == pytest.approx(f1)
     steps = report["held_out"]["steps"]
-    assert [step["step"] for step in steps[:3]] == ["photos", "+ code", "+ endemic"]
+    names = [step["step"] for step in steps]
+    assert names[:3] == ["the photos alone", "+ the prior for code", "+ the prior for endemic"]
     assert steps[0]["macro_f1"] + sum(step["gain"]["value"] for step in steps[1:]) == pytest.approx(f1)
     wrong = held_out[held_out["class_id"] != held_out["answer"]]
     assert report["analysis"]["surest_mistakes"][0]["confidence"] == wrong["confidence"].max()

@@ -1,6 +1,6 @@
 """Priors, the ensemble and the metrics, against examples worked by hand and against scikit-learn."""
 
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -12,9 +12,9 @@ from sklearn.metrics import f1_score, precision_recall_fscore_support
 from snakeclef.config.member import ExternalMember
 from snakeclef.config.recipe import PriorsConfig
 from snakeclef.scoring.analysis import by_species, least_sure_confidence
-from snakeclef.scoring.class_mix import Candidates, adapt
 from snakeclef.scoring.decisions import PostProcessing, Rule, expected_venom_costs
 from snakeclef.scoring.ensemble import combine
+from snakeclef.scoring.label_shift import Candidates, adapt
 from snakeclef.scoring.metrics import Tally, bootstrap, class_scores, venom_scores
 from snakeclef.scoring.observations import PARTS, TEST, Observations, Source
 from snakeclef.scoring.priors import Prior, count_observations
@@ -44,11 +44,11 @@ def source(member, **probabilities):
     return Source.in_memory(member, list(probabilities), np.log(np.array(list(probabilities.values()), "f4")) + 7)
 
 
-def combined(rows, sources, prior, weights=None, **decisions):
+def combined(rows, sources, prior, weights=None, **changes):
     """rows: file_path, observation_id, and the prior's fields. By default, the paper's way."""
     photos = pd.DataFrame(rows, columns=["file_path", "observation_id", *prior.fields]).assign(fold=TEST, label=-1)
     members = {one.member: ExternalMember(scores="", weight=(weights or {}).get(one.member, 1)) for one in sources}
-    chosen = replace(PostProcessing.untuned(members, list(prior.fields), PriorsConfig(kind="masks")), **decisions)
+    chosen = replace(PostProcessing.untuned(members, list(prior.fields), PriorsConfig(kind="masks")), **changes)
     return combine(Observations(photos, sources, {TEST: prior}), [chosen] * (PARTS + 1), Rule())
 
 
@@ -75,14 +75,14 @@ def test_where_masks_veto_every_class_those_that_pass_the_most_remain():
     assert allowed(prior(["code", "endemic", "country"], kind="masks"), ("BR", "True", "Bahia")) == [[0, 1, 0]]
 
 
-def test_a_held_out_observation_is_not_counted_in_its_own_prior():
+def test_a_validation_observation_is_not_counted_in_its_own_prior():
     assert allowed(prior(["code"], without_fold=0, kind="masks"), "BR") == [[1, 0, 0]]
     moved = TRAIN.assign(code=TRAIN["code"].mask(TRAIN["fold"] == 0, "AU"))
     assert_allclose(factors(prior(["code"], 0), "BR", "AU"), factors(prior(["code"], 0, moved), "BR", "AU"))
 
 
 def test_pitman_yor_by_hand():
-    # 3 of a class's 4 observations, over 2 values. The guess is (0.2 + 0.4) / 2, and then half way to 0.5.
+    # 3 of a class's 4 observations, over 2 values. The base distribution is (0.2 + 0.4) / 2, and then half way to 0.5.
     cells = Cells(*np.array([[3], [4], [2], [0.2], [0.4], [0.5]]))
     assert_allclose(cells.likelihood(Smoothing(1, 0.25, 0.5, 0.5)), (2.75 + 1.5 * 0.4) / 5)
 
@@ -144,10 +144,11 @@ def test_a_members_models_are_averaged_as_logits_and_missing_rows_are_left_out()
     assert result.table["members"].tolist() == [2, 1, 2]
 
 
-def test_the_fitted_formula_by_hand():
+def test_the_formula_by_hand():
     # Halved logits give odds of 2 : 1 : 1 and 8 : 1 : 1, whose mean is 4 : 1 : 1. Two photos count as 4/3, and
-    # with a sharpness of 1.5 that is 16 : 1 : 1. The classes have 3, 2 and 1 observations.
-    chosen = {"pooling": "logits", "temperatures": {"m": 2}, "correlation": 0.5, "sharpness": 1.5, "frequency_power": 1}
+    # with an inverse temperature of 1.5 that is 16 : 1 : 1. The classes have 3, 2 and 1 observations.
+    chosen = {"pooling": "logits", "temperatures": {"m": 2}, "correlation": 0.5, "frequency_power": 1}
+    chosen["inverse_temperature"] = 1.5
     result = combined([("a", "1"), ("b", "1")], [source("m", a=[4, 1, 1], b=[64, 1, 1])], prior([]), **chosen)
     assert_allclose(result.probabilities, np.array([[48, 2, 1]]) / 51, rtol=1e-5)
 
@@ -160,17 +161,19 @@ def test_an_allowed_class_wins_however_sure_the_model_is_and_no_photo_means_the_
 
 @pytest.mark.parametrize("seed", range(5))
 def test_scores_are_scikit_learns(seed):
-    truth, guess = np.random.default_rng(seed).integers(0, 25, (2, 40))
-    assert class_scores(truth, guess)["macro_f1"] == pytest.approx(f1_score(truth, guess, average="macro"))
-    ours = by_species(pd.DataFrame({"class_id": truth, "answer": guess}), pd.Series(1, range(25)))
-    theirs = precision_recall_fscore_support(truth, guess, labels=range(25), zero_division=np.nan)
+    targets, predictions = np.random.default_rng(seed).integers(0, 25, (2, 40))
+    assert class_scores(targets, predictions)["macro_f1"] == pytest.approx(
+        f1_score(targets, predictions, average="macro")
+    )
+    ours = by_species(pd.DataFrame({"class_id": targets, "answer": predictions}), pd.Series(1, range(25)))
+    theirs = precision_recall_fscore_support(targets, predictions, labels=range(25), zero_division=np.nan)
     assert_allclose(ours[["precision", "recall", "f1", "observations"]].T, theirs)
 
 
 def test_the_venom_tracks_by_hand():
     # Classes 2 and 3 are venomous. One mistake of each kind among four of each; every class has F1 1/2.
-    truth, guess = np.array([0, 0, 1, 1, 2, 2, 3, 3]), np.array([0, 3, 1, 0, 2, 1, 3, 2])
-    scores = venom_scores(truth, guess, np.array([False, False, True, True]))
+    targets, predictions = np.array([0, 0, 1, 1, 2, 2, 3, 3]), np.array([0, 3, 1, 0, 2, 1, 3, 2])
+    scores = venom_scores(targets, predictions, np.array([False, False, True, True]))
     assert scores == {"track1": round((50 + 10 * 75) / 11, 2), "track2": 1 + 2 + 5 + 2}
 
 
@@ -187,7 +190,7 @@ def rule_predictions(probabilities, sizes):
     rows = [(str(row), str(row)) for row in range(len(probabilities))]
     seen = source("m", **{path: values for (path, _), values in zip(rows, probabilities, strict=True)})
     trained = Prior(np.log(sizes, dtype=np.float32), {})
-    return combined(rows, [seen], trained, balance=1, bar=0.2, mix_power=1, mix_doubt=0).table["prediction"].tolist()
+    return combined(rows, [seen], trained, macro_f1_rule=True, mix_power=1, mix_doubt=0).table["prediction"].tolist()
 
 
 def test_macro_f1_gives_doubtful_rows_to_a_rare_class_that_the_argmax_would_miss():
@@ -213,17 +216,20 @@ def test_the_adapted_probabilities_are_those_of_the_true_mix():
     assert_allclose(adapted, np.take_along_axis(exact, candidates.classes, 1), atol=0.03)
 
 
-def test_the_decisions_of_an_export_of_0_1_0_load():
+def test_the_post_processing_of_an_export_of_0_1_0_loads_and_keeps_its_keys():
     stored = {"weights": {"m": 1.0}, "temperatures": {"m": 1.1}, "strengths": {}, "pooling": "logits", "sharpness": 1.2}
     stored |= {"correlation": 0.7, "frequency_power": 0.9, "bar": 0.2, "balance": 1}
-    assert asdict(PostProcessing(**stored)) == stored | {"mix_power": 1, "mix_doubt": 0}
+    loaded = PostProcessing.from_json(stored)
+    assert (loaded.inverse_temperature, loaded.macro_f1_rule) == (1.2, True)
+    assert loaded.as_json() == stored | {"mix_power": 1, "mix_doubt": 0, "bar": 0}
+    assert not PostProcessing.from_json(stored | {"balance": 0}).macro_f1_rule
 
 
 def test_the_interval_of_an_accuracy_is_the_binomials_and_pairing_narrows_it():
-    truth, guess = np.zeros(400, int), np.arange(400) % 2
-    value, low, high = bootstrap(truth, guess, score=Tally.accuracy)
+    targets, predictions = np.zeros(400, int), np.arange(400) % 2
+    value, low, high = bootstrap(targets, predictions, score=Tally.accuracy)
     assert (value, low, high) == pytest.approx((0.5, 0.451, 0.549), abs=0.012)
-    assert bootstrap(truth, guess, guess) == (0, 0, 0)
+    assert bootstrap(targets, predictions, predictions) == (0, 0, 0)
 
 
 def test_sure_starts_where_the_precision_is_met_and_a_lucky_few_are_not_enough():

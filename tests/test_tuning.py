@@ -1,5 +1,6 @@
-"""Fitted decisions, on synthetic logits whose true settings are known."""
+"""Tuned post-processing, on synthetic logits whose true settings are known."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -7,15 +8,18 @@ import pandas as pd
 import pytest
 import torch
 from scipy.optimize import approx_fprime
+from sklearn.calibration import CalibratedClassifierCV
+from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import f1_score
 
 from helpers import member_settings
 from snakeclef.config.member import ExternalMember, MemberConfig
-from snakeclef.config.recipe import PriorsConfig
+from snakeclef.config.recipe import PriorsConfig, Recipe
 from snakeclef.scoring import tuning
-from snakeclef.scoring.class_mix import Candidates
 from snakeclef.scoring.decisions import PostProcessing, Rule
 from snakeclef.scoring.ensemble import combine
+from snakeclef.scoring.formula import softmax
+from snakeclef.scoring.label_shift import Candidates
 from snakeclef.scoring.macro_f1 import best_for_macro_f1
 from snakeclef.scoring.metrics import Tally, venom_scores
 from snakeclef.scoring.observations import PARTS, TEST, Observations, Source
@@ -43,26 +47,35 @@ def simulated(seed, count=3000, classes=20, fields=("place",), values=8, informa
     sources = [Source.in_memory(f"m{n}", photos["file_path"], values.astype("f4")) for n, values in enumerate(logits)]
     counts = count_observations(photos, fields, NO_RANGES)
     priors = {fold: Prior.fit(counts, pd.RangeIndex(classes), fields, PriorsConfig(), fold) for fold in range(TEST, 5)}
-    safe = PostProcessing.untuned(
+    defaults = PostProcessing.untuned(
         {source.member: ExternalMember(scores="") for source in sources}, fields, PriorsConfig()
     )
-    return Observations(photos, sources, priors), safe
+    return Observations(photos, sources, priors), defaults
 
 
-def tuned(observations, safe):
-    return tuning.tune(tuning.draw_sample(observations), safe)
+def tuned(observations, defaults):
+    return tuning.tune(tuning.draw_sample(observations), defaults)
 
 
-def macro_f1(observations, decisions):
-    table = combine(observations, decisions, Rule()).table
+def post_processing(observations, **priors):
+    """As the ensemble stage tunes it."""
+    members = {member: ExternalMember(scores="") for member in observations.models}
+    recipe = Recipe(members=members, priors=PriorsConfig(**priors))
+    return tuning.fit_post_processing(tuning.draw_sample(observations), recipe, members, observations.fields, {})
+
+
+def macro_f1(observations, by_part):
+    table = combine(observations, by_part, Rule()).table
     return Tally.of(table["label"].to_numpy(), table["prediction"].to_numpy()).macro_f1()
 
 
 def test_tuning_finds_the_true_settings():
     chosen = tuned(*simulated(0, scales=(3, 0)))[-1]
     assert chosen.pooling == "logits"
-    assert chosen.weights["m0"] * chosen.sharpness / chosen.temperatures["m0"] == pytest.approx(1 / 3, rel=0.1)
-    assert chosen.weights["m1"] * chosen.sharpness / chosen.temperatures["m1"] < 0.06
+    assert chosen.weights["m0"] * chosen.inverse_temperature / chosen.temperatures["m0"] == pytest.approx(
+        1 / 3, rel=0.1
+    )
+    assert chosen.weights["m1"] * chosen.inverse_temperature / chosen.temperatures["m1"] < 0.06
     assert chosen.correlation < 0.15  # the photos are independent
     assert (chosen.strengths["place"], chosen.frequency_power) == pytest.approx((1, 1), abs=0.2)
 
@@ -78,57 +91,84 @@ def test_metadata_of_pure_noise_show_no_gain(values):
 
 
 def test_that_test_would_notice_a_prior_that_counted_its_own_rows():
-    observations, safe = simulated(0, 600, values=300, informative=False)
+    observations, defaults = simulated(0, 600, values=300, informative=False)
     leaking = replace(observations, priors=dict.fromkeys(observations.priors, observations.priors[TEST]))
-    assert macro_f1(leaking, tuned(leaking, safe)) > macro_f1(observations, tuned(observations, safe)) + 0.02
+    assert macro_f1(leaking, tuned(leaking, defaults)) > macro_f1(observations, tuned(observations, defaults)) + 0.02
 
 
 def test_no_label_chooses_the_settings_that_score_it():
-    observations, safe = simulated(0, 400)
+    observations, defaults = simulated(0, 400)
     in_part = (observations.table["part"] == 2).to_numpy()[observations.of_photo]
     relabelled = replace(
         observations, photos=observations.photos.assign(label=observations.photos["label"].mask(in_part, 0))
     )
-    before, after = tuned(observations, safe), tuned(relabelled, safe)
+    before, after = tuned(observations, defaults), tuned(relabelled, defaults)
     assert [part for part in range(PARTS + 1) if before[part] == after[part]] == [2]
 
 
-def test_few_rows_stay_near_the_safe_values_and_none_gives_them():
-    observations, safe = simulated(0, 6, classes=3, scales=(5, 0))
-    chosen = tuned(observations, safe)[-1]
+def test_few_rows_stay_near_the_defaults_and_none_gives_them():
+    observations, defaults = simulated(0, 6, classes=3, scales=(5, 0))
+    chosen = tuned(observations, defaults)[-1]
     assert abs(chosen.weights["m0"] - 0.5) < 0.25
-    assert abs(chosen.frequency_power - safe.at_training_mix().frequency_power) < 0.15
+    assert abs(chosen.frequency_power - defaults.at_training_mix().frequency_power) < 0.15
     unlabelled = replace(observations, photos=observations.photos.assign(fold=TEST))
-    assert tuned(unlabelled, safe) == [safe] * (PARTS + 1)
+    assert post_processing(unlabelled) == [defaults] * (PARTS + 1)
 
 
 @pytest.mark.parametrize("pooling", ["logits", "probabilities"])
 def test_the_tuner_has_the_ensembles_formula_and_its_gradient(pooling):
-    observations, safe = simulated(1, 200, scales=(2, 0))
+    observations, defaults = simulated(1, 200, scales=(2, 0))
     sample = tuning.draw_sample(observations)
-    chosen = replace(safe, pooling=pooling, sharpness=0.8, temperatures={"m0": 2, "m1": 3}, weights={"m0": 3, "m1": 1})
-    model = tuning._Model(tuning._Shortlists.of(sample, safe), chosen)
-    loss, slope = model.objective(model.vector)
+    chosen = replace(defaults, pooling=pooling, temperatures={"m0": 2, "m1": 3}, weights={"m0": 3, "m1": 1})
+    chosen = replace(chosen, inverse_temperature=0.8)
+    rows = tuning._Shortlists.of(sample, defaults)
+
+    def loss_at(vector):
+        log_scale, correlation, strength, power, *log_weights = vector.tolist()
+        moved = replace(chosen, inverse_temperature=math.exp(log_scale), correlation=correlation, frequency_power=power)
+        moved = replace(
+            moved, strengths={"place": strength}, weights={f"m{n}": math.exp(log_weights[n]) for n in (0, 1)}
+        )
+        return tuning._loss(rows, rows.mean_over_photos(moved), moved)[0]
+
+    loss, gradient = tuning._loss(rows, rows.mean_over_photos(chosen), chosen)
     probabilities = combine(sample, [chosen] * (PARTS + 1), Rule()).probabilities
     assert loss == pytest.approx(-np.log(probabilities[range(200), sample.table["label"]]).sum(), rel=1e-4)
-    np.testing.assert_allclose(slope, approx_fprime(model.vector, lambda at: model.objective(at)[0], 1e-3), atol=0.3)
+    vector = np.array([math.log(0.8), chosen.correlation, 1, chosen.frequency_power, math.log(3), 0])
+    np.testing.assert_allclose(gradient, approx_fprime(vector, loss_at, 1e-3), atol=0.3)
+
+
+def test_temperature_scaling_is_scikit_learns_where_rows_are_many():
+    pytest.importorskip("sklearn", minversion="1.8")
+    from sklearn.frozen import FrozenEstimator
+
+    rng = np.random.default_rng(0)
+    targets = rng.integers(0, 20, 5000)
+    features = 1.5 * np.eye(20)[targets] + rng.normal(size=(5000, 20))
+    overconfident = LogisticRegression().fit(features, targets)
+    overconfident.coef_ *= 3
+    theirs = CalibratedClassifierCV(FrozenEstimator(overconfident), method="temperature").fit(features, targets)
+    logits = overconfident.decision_function(features).astype(np.float32)
+    temperature = tuning._fit_temperature(logits, np.eye(20, dtype=bool)[targets])
+    assert temperature == pytest.approx(3, rel=0.05)
+    np.testing.assert_allclose(softmax(logits / temperature), theirs.predict_proba(features), atol=0.005)
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_the_venom_rule_lowers_track_2_on_held_out_rows(seed):
-    observations, safe = simulated(seed, fields=())
-    decisions, venomous = tuned(observations, safe), np.arange(20) % 4 == 1
-    tables = [combine(observations, decisions, Rule(name, venomous)).table for name in ("venom-cost", "accuracy")]
+def test_the_venom_rule_lowers_track_2_on_validation_rows(seed):
+    observations, defaults = simulated(seed, fields=())
+    by_part, venomous = tuned(observations, defaults), np.arange(20) % 4 == 1
+    tables = [combine(observations, by_part, Rule(name, venomous)).table for name in ("venom-cost", "accuracy")]
     careful, plain = (
         venom_scores(rows["label"].to_numpy(), rows["prediction"].to_numpy(), venomous) for rows in tables
     )
     assert careful["track2"] < plain["track2"]
 
 
-def gain_over_argmax(observations, decisions, kept):
+def gain_over_argmax(observations, by_part, kept):
     """In points of macro F1, on a test of the photos that are `kept`."""
     test = replace(observations, photos=observations.photos[kept].assign(fold=TEST))
-    result = combine(test, decisions, Rule())
+    result = combine(test, by_part, Rule())
     predictions = result.table["prediction"], result.probabilities.argmax(1)
     ours, argmax = (f1_score(result.table["label"], theirs, average="macro") for theirs in predictions)
     return 100 * (ours - argmax)
@@ -136,13 +176,13 @@ def gain_over_argmax(observations, decisions, kept):
 
 @pytest.fixture(scope="module")
 def long_tails():
-    """For each seed: new photos of 60 classes, with the priors and the decisions that other photos gave."""
+    """For each seed: new photos of 60 classes, with the priors and the settings that other photos gave."""
     cases = []
     for seed in range(4):
-        train, safe = simulated(seed, classes=60)
+        train, defaults = simulated(seed, classes=60)
         test = replace(simulated(10 + seed, classes=60)[0], priors=train.priors)
         untuned = PostProcessing.untuned({"m0": MemberConfig(backbone="none")}, ["place"], PriorsConfig())
-        cases.append((test, {"tuned": tuned(train, safe), "untuned": [untuned] * (PARTS + 1)}))
+        cases.append((test, {"tuned": tuned(train, defaults), "untuned": [untuned] * (PARTS + 1)}))
     return cases
 
 
@@ -157,10 +197,10 @@ TESTS = {
 }
 
 
-@pytest.mark.parametrize("decisions", ["tuned", "untuned"])
+@pytest.mark.parametrize("settings", ["tuned", "untuned"])
 @pytest.mark.parametrize("kind", TESTS)
-def test_the_macro_f1_rule_does_not_lose_to_the_argmax(long_tails, kind, decisions):
-    gains = [gain_over_argmax(test, chosen[decisions], TESTS[kind](test.photos)) for test, chosen in long_tails]
+def test_the_macro_f1_rule_does_not_lose_to_the_argmax(long_tails, kind, settings):
+    gains = [gain_over_argmax(test, chosen[settings], TESTS[kind](test.photos)) for test, chosen in long_tails]
     assert np.mean(gains) > -0.5
 
 
@@ -178,9 +218,9 @@ def test_a_rare_class_that_gets_too_much_in_every_row_does_not_take_over():
 
 
 def test_a_folds_predictions_depend_on_no_label_of_its_own_and_on_no_test_row():
-    observations, safe = simulated(0, 1000)
-    decisions, photos = tuned(observations, safe), observations.photos
-    before = combine(observations, decisions, Rule()).table.query("fold == 0")
+    observations, defaults = simulated(0, 1000)
+    by_part, photos = tuned(observations, defaults), observations.photos
+    before = combine(observations, by_part, Rule()).table.query("fold == 0")
     # The test's prior counts fold 0's labels, and the rows of the other folds now make a test of three classes.
     others = photos[(photos["fold"] != 0) & (photos["label"] < 3)].assign(fold=TEST)
     reversed_sizes = replace(observations.priors[TEST], log_sizes=observations.priors[TEST].log_sizes[::-1])
@@ -189,19 +229,21 @@ def test_a_folds_predictions_depend_on_no_label_of_its_own_and_on_no_test_row():
         photos=pd.concat([photos[photos["fold"] == 0].assign(label=0), others]),
         priors={0: observations.priors[0], TEST: reversed_sizes},
     )
-    after = combine(changed, decisions, Rule()).table.query("fold == 0")
+    after = combine(changed, by_part, Rule()).table.query("fold == 0")
     assert after["prediction"].tolist() == before["prediction"].tolist()
 
 
 @pytest.mark.parametrize("power", [0, 1, 1.5])
 def test_a_fixed_frequency_power_fixes_nothing_else(power):
-    observations, safe = simulated(0, classes=60)
-    fixed = PostProcessing.untuned({"m0": ExternalMember(scores="")}, ["place"], PriorsConfig(frequency_power=power))
-    decisions, free = tuning.tune(tuning.draw_sample(observations), fixed, fit_powers=False), tuned(observations, safe)
+    observations, defaults = simulated(0, classes=60)
+    by_part, free = post_processing(observations, frequency_power=power), tuned(observations, defaults)
     test = replace(simulated(1, classes=60)[0], priors=observations.priors)
-    assert gain_over_argmax(test, decisions, test.photos["label"] < 18) > 5
-    assert [chosen.frequency_power for chosen in decisions] == [power] * (PARTS + 1)
-    assert (decisions[-1].sharpness, decisions[-1].strengths) == (free[-1].sharpness, free[-1].strengths)
+    assert gain_over_argmax(test, by_part, test.photos["label"] < 18) > 5
+    assert [chosen.frequency_power for chosen in by_part] == [power] * (PARTS + 1)
+    assert (by_part[-1].inverse_temperature, by_part[-1].strengths) == (
+        free[-1].inverse_temperature,
+        free[-1].strengths,
+    )
 
 
 def untuned_power(sizes, **settings):
@@ -228,8 +270,8 @@ def test_a_member_with_beta_0_gets_the_power_of_cross_entropy(project):
 
 def test_a_large_tau_is_not_cut_off_by_tuning():
     observations, _ = simulated(0, 6, classes=3)
-    safe = PostProcessing.untuned({"m0": MemberConfig(backbone="none", tau=3)}, ["place"], PriorsConfig())
-    assert tuned(observations, safe)[-1].frequency_power == pytest.approx(3, abs=0.3)
+    defaults = PostProcessing.untuned({"m0": MemberConfig(backbone="none", tau=3)}, ["place"], PriorsConfig())
+    assert tuned(observations, defaults)[-1].frequency_power == pytest.approx(3, abs=0.3)
 
 
 @pytest.mark.parametrize(("named", "predictions"), [((), 3), (("decisions.objective=macro-f1",), 2)])

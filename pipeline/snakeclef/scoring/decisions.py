@@ -1,4 +1,4 @@
-"""What is chosen after the logits, and the rule that turns probabilities into an answer."""
+"""The post-processing's settings and their untuned defaults, and the rule that turns probabilities into a class."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -10,7 +10,6 @@ from snakeclef.config.member import ExternalMember, LossConfig, MemberConfig
 from snakeclef.config.recipe import Objective, PriorsConfig
 from snakeclef.scoring.metrics import VENOM_COSTS
 
-Column = float | np.ndarray  # one value, or [observations, 1]
 # The power of class size that makes a member's logits a posterior. ELAL's follows from its settings.
 POWER_BY_LOSS = {"cross-entropy": 0.0, "seesaw": 0.5, "unknown": 0.5}
 # How far that power may be off before it is tuned. Even with a known loss, an untuned temperature has that effect.
@@ -21,20 +20,19 @@ ADJUSTMENT_BETA: float = LossConfig().beta
 
 @dataclass(frozen=True)
 class PostProcessing:
-    """log p = sharpness · effective photos · pooled evidence + Σ strength · prior + frequency_power · log size."""
+    """The settings of `formula.py`, and of the macro-F1 rule."""
 
     weights: dict[str, float]  # by member
-    temperatures: dict[str, float]
-    strengths: dict[str, float]  # by field
+    temperatures: dict[str, float]  # by member
+    strengths: dict[str, float]  # of the priors, by field
     pooling: Literal["logits", "probabilities"] = "logits"  # what is averaged over members and photos
-    sharpness: float = 1
-    correlation: float = 0.7  # how far an observation's photos say the same thing
-    frequency_power: float = 0
+    inverse_temperature: float = 1  # of the ensemble
+    correlation: float = 0.7  # between an observation's photos
+    frequency_power: float = 0  # the exponent on class size
     # The probabilities assume a class mix of size^mix_power, give or take mix_doubt in the power.
     mix_power: float = 1
     mix_doubt: float = 0
-    balance: float = 0  # at zero, the objective macro-f1 takes the argmax
-    bar: float = 0  # unused, but exports of 0.1.0 store it
+    macro_f1_rule: bool = True  # Without it, the objective macro-f1 takes the argmax.
 
     @classmethod
     def untuned(
@@ -44,7 +42,7 @@ class PostProcessing:
         priors: PriorsConfig,
         class_sizes: Mapping[str, np.ndarray] | None = None,
     ) -> Self:
-        """What holds with no held-out rows, and what tuning shrinks towards. With masks, the paper's.
+        """The defaults, which tuning shrinks towards. With masks, they are the paper's.
 
         class_sizes: by member, [classes], its training photos. ELAL needs them where β is below its default.
         """
@@ -54,23 +52,26 @@ class PostProcessing:
         ones = weights, dict.fromkeys(members, 1.0), dict.fromkeys(fields, 1.0)
         power = sum(weights[name] * _posterior_power(member, sizes.get(name)) for name, member in members.items())
         doubt = sum(weights[name] * DOUBT_BY_LOSS[_loss(member)] for name, member in members.items())
-        safe = cls(*ones, frequency_power=power, mix_doubt=doubt, balance=1)
+        defaults = cls(*ones, frequency_power=power, mix_doubt=doubt)
         if priors.kind == "masks":
-            papers = replace(safe, pooling="probabilities", correlation=1, balance=0)
+            papers = replace(defaults, pooling="probabilities", correlation=1, macro_f1_rule=False)
             return papers.at_power(priors.frequency_power or 0)
         if priors.frequency_power is not None:
-            return safe.at_power(priors.frequency_power)
+            return defaults.at_power(priors.frequency_power)
         # Until tuning says otherwise, external predictions are taken as they are: alone, they give their own argmax.
         external = sum(weights[name] for name, member in members.items() if isinstance(member, ExternalMember))
-        return safe.at_power(power - external * POWER_BY_LOSS["unknown"])
+        return defaults.at_power(power - external * POWER_BY_LOSS["unknown"])
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
-        return cls(**stored)
+        same = {key: value for key, value in stored.items() if key not in ("sharpness", "balance", "bar")}
+        return cls(**same, inverse_temperature=stored["sharpness"], macro_f1_rule=stored["balance"] > 0)
 
     def as_json(self) -> dict[str, Any]:
-        """As reports and exports store it."""
-        return asdict(self)
+        """Reports and exports keep the keys of 0.1.0, of which `bar` is unused."""
+        fields = asdict(self)
+        renamed = {"sharpness": fields.pop("inverse_temperature"), "balance": int(fields.pop("macro_f1_rule"))}
+        return fields | renamed | {"bar": 0}
 
     def at_power(self, power: float) -> Self:
         """With another frequency power, which moves the class mix that the probabilities assume."""
@@ -90,8 +91,6 @@ def _posterior_power(member: MemberConfig | ExternalMember, class_sizes: np.ndar
         return POWER_BY_LOSS[_loss(member)]
     if member.criterion.beta >= ADJUSTMENT_BETA:
         return member.criterion.tau
-    if member.criterion.beta == 0:
-        return POWER_BY_LOSS["cross-entropy"]
     assert class_sizes is not None
     sizes = class_sizes.clip(min=1).astype(float)
     if sizes.min() == sizes.max():  # A slope needs two sizes.
@@ -99,17 +98,12 @@ def _posterior_power(member: MemberConfig | ExternalMember, class_sizes: np.ndar
     return member.criterion.tau * float(np.polyfit(np.log(sizes), np.log1p(-(member.criterion.beta**sizes)), 1)[0])
 
 
-def effective_photos(photos: np.ndarray, correlation: Column) -> np.ndarray:
-    """How many independent photos these are worth."""
-    return np.asarray(photos / (1 + correlation * (np.maximum(photos, 1) - 1)))
-
-
 @dataclass(frozen=True)
 class Rule:
     objective: Objective = "macro-f1"
     venomous: np.ndarray | None = None  # [classes]
 
-    def row_by_row(self, probabilities: np.ndarray) -> np.ndarray:
+    def predict(self, probabilities: np.ndarray) -> np.ndarray:
         """Each row's prediction from that row alone. probabilities: [observations, classes]."""
         if self.objective == "venom-cost":
             assert self.venomous is not None
@@ -118,7 +112,7 @@ class Rule:
 
 
 def expected_venom_costs(probabilities: np.ndarray, venomous: np.ndarray) -> np.ndarray:
-    """Of each answer: [observations, classes]. It pays for every true class but itself."""
+    """Of each prediction: [observations, classes]. It pays for every target but itself."""
     kinds = venomous.astype(int)
     by_kind = probabilities @ np.eye(2)[kinds] @ VENOM_COSTS
     return np.asarray(by_kind[:, kinds] - probabilities * VENOM_COSTS.diagonal()[kinds])

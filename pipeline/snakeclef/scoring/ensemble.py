@@ -1,151 +1,85 @@
-"""From each member's logits to one row of probabilities, and one answer, for each observation."""
+"""From each member's logits to one row of probabilities, and one prediction, for each observation."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 
-from snakeclef.scoring.class_mix import Candidates
-from snakeclef.scoring.decisions import PostProcessing, Rule, effective_photos
-from snakeclef.scoring.macro_f1 import best_for_macro_f1
-from snakeclef.scoring.observations import ROWS_IN_CACHE, TEST, Observations
+from snakeclef.scoring.decisions import PostProcessing, Rule
+from snakeclef.scoring.formula import photo_scores, prior_scores, softmax, temperature_scale
+from snakeclef.scoring.macro_f1 import predict_for_macro_f1
+from snakeclef.scoring.observations import Observations
 
-# exp(-60) is above zero in float32, so no member can veto a class.
-LOGIT_RANGE = 60
-# Reads one value of the decisions for each observation: [observations, 1].
-Setting = Callable[[Callable[[PostProcessing], float]], np.ndarray]
-
-
-def below_top(logits: np.ndarray) -> np.ndarray:
-    """In place. logits: [photos, classes]."""
-    logits -= logits.max(1, keepdims=True)
-    return np.asarray(np.maximum(logits, -LOGIT_RANGE, out=logits))
-
-
-def softmax(logits: np.ndarray) -> np.ndarray:
-    probabilities: np.ndarray = np.exp(below_top(logits.copy()))
-    probabilities /= probabilities.sum(1, keepdims=True)
-    return probabilities
+LAST_STEP = "+ how common each species is, and the final choice"
 
 
 @dataclass(frozen=True)
 class Ensemble:
-    # The observations' table, with how many `members` saw a photo of it, the `prediction` and its `confidence`.
-    table: pd.DataFrame
+    table: pd.DataFrame  # of the observations, with how many `members` saw each, its `prediction` and `confidence`
     probabilities: np.ndarray  # [observations, classes]
-    # For held-out observations, the answer from the photos and then after each further step: [observations].
-    steps: dict[str, np.ndarray]
-    # Each member's own answer for each photo, before any prior: [photos], and -1 where it has none.
-    photo_predictions: dict[str, np.ndarray]
+    steps: dict[str, np.ndarray]  # [observations]: the predictions after each step, by its name in the report
+    photo_predictions: dict[str, np.ndarray]  # by member, [photos]: before any prior, and -1 where it has none
 
 
 def combine(observations: Observations, by_part: Sequence[PostProcessing], rule: Rule) -> Ensemble:
-    """Each observation is answered with the decisions of its part."""
+    """Each observation is predicted with the settings of its part of the cross-validation."""
     table = observations.table
+    pooled, photos, photo_predictions = pool(observations, by_part)
+    probabilities = pooled  # They overwrite it batch by batch, to save memory.
+    names = ["the photos alone", *(f"+ the prior for {field}" for field in observations.fields)]
+    steps, predictions = {name: np.zeros(len(table), int) for name in names}, np.zeros(len(table), int)
 
-    def setting(read: Callable[[PostProcessing], float]) -> np.ndarray:
-        """[observations, 1]."""
-        return np.array([read(decisions) for decisions in by_part], np.float32)[table["part"].to_numpy(), None]
+    for rows, part, log_priors in observations.batches(table.index):
+        scores = photo_scores(pooled[rows], photos[rows], by_part[part])
+        for step, term in zip(steps.values(), prior_scores(log_priors, by_part[part]), strict=True):
+            step[rows] = scores.argmax(1)
+            scores += term
+        # With no photo to weigh, a class is as likely as it is common, so the power on its size is 1.
+        scores[photos[rows] == 0] += (1 - by_part[part].frequency_power) * log_priors[-1]
+        probabilities[rows] = softmax(scores)
+        predictions[rows] = rule.predict(probabilities[rows])
 
-    as_probabilities = setting(lambda chosen: chosen.pooling == "probabilities")[:, 0] > 0
-    total, photos, photo_predictions = _pool(observations, setting, as_probabilities)
-    photos = photos.astype(np.float32)[:, None]
-    worth = effective_photos(photos, setting(lambda chosen: chosen.correlation))
-    worth *= setting(lambda chosen: chosen.sharpness)
-    strengths = {name: setting(lambda chosen: chosen.strengths[name]) for name in observations.fields}  # noqa: B023
-    # With no photo to weigh, a class is as likely as it is common.
-    power = np.where(photos > 0, setting(lambda chosen: chosen.frequency_power), np.float32(1))
-
-    steps = {name: np.full(len(table), -1) for name in ("photos", *(f"+ {field}" for field in strengths))}
-    is_held_out, guess = (table["fold"] != TEST).to_numpy(), np.zeros(len(table), int)
-    for rows in observations.slices():
-        scores = total[rows]
-        scores /= np.maximum(photos[rows], 1)
-        np.log(scores, out=scores, where=(as_probabilities[rows, None] & (photos[rows] > 0)))
-        scores *= worth[rows]
-        for step, field in zip(steps.values(), (None, *strengths), strict=True):
-            if field:
-                scores += strengths[field][rows] * observations.log_prior(field, rows)
-            if is_held_out[rows].any():
-                step[rows] = scores.argmax(1)
-        total[rows] = softmax(scores + power[rows] * observations.log_sizes(rows))
-        guess[rows] = rule.row_by_row(total[rows])
-
-    if rule.objective == "macro-f1":
-        uses_rule = setting(lambda chosen: chosen.balance)[:, 0] > 0
+    if rule.objective == "macro-f1" and by_part[-1].macro_f1_rule:
         # Each fold is a test of its own, so the mix that is expected of it has not counted its labels.
-        for fold in table["fold"][uses_rule].unique():
-            together = np.flatnonzero(uses_rule & (table["fold"] == fold))
-            guess[together] = _for_macro_f1(observations, setting, total, together)
+        for fold in table.groupby("fold").indices.values():
+            predictions[fold] = predict_for_macro_f1(observations, by_part, probabilities, np.asarray(fold))
+
     members = sum(np.bincount(observations.of_photo, count) > 0 for count in observations.models.values())
-    table = table.assign(members=members, prediction=guess, confidence=total[np.arange(len(table)), guess])
-    return Ensemble(table, total, steps | {"+ frequency, objective": guess}, photo_predictions)
+    table = table.assign(members=members, prediction=predictions, confidence=probabilities[table.index, predictions])
+    return Ensemble(table, probabilities, steps | {LAST_STEP: predictions}, photo_predictions)
 
 
-def _for_macro_f1(
-    observations: Observations, setting: Setting, probabilities: np.ndarray, rows: np.ndarray
-) -> np.ndarray:
-    """Where the assumed mix is in doubt, the argmax stands unless both ends of the doubt prefer one other class."""
-    candidates = Candidates.of(probabilities, rows)
-    power, doubt = setting(lambda chosen: chosen.mix_power), setting(lambda chosen: chosen.mix_doubt)
-    ends = [power - doubt, power + doubt] if doubt[rows].any() else [power]
-    best = [best_for_macro_f1(candidates, _expected_counts(observations, setting, rows, end)) for end in ends]
-    return np.where(best[0] == best[-1], best[0], candidates.classes[:, 0])
-
-
-def _expected_counts(observations: Observations, setting: Setting, rows: np.ndarray, power: np.ndarray) -> np.ndarray:
-    """[classes]: how many of these rows of one fold each class would have, going by their metadata alone.
-
-    Without the metadata, a test from one country would look like a shift, and its prior would count twice.
-    """
-    alike = observations.table.iloc[rows].groupby(["part", *observations.fields], sort=False).ngroup()
-    _, first, counts = np.unique(alike, return_index=True, return_counts=True)
-    strengths = {name: setting(lambda chosen: chosen.strengths[name]) for name in observations.fields}  # noqa: B023
-    expected = np.zeros(observations.classes)
-    for start in range(0, len(first), ROWS_IN_CACHE):
-        block = rows[first[start : start + ROWS_IN_CACHE]]
-        scores = power[block] * observations.log_sizes(block)
-        for field, strength in strengths.items():
-            scores += strength[block] * observations.log_prior(field, block)
-        expected += counts[start : start + ROWS_IN_CACHE].astype(np.float32) @ softmax(scores)
-    return expected
-
-
-def _pool(
-    observations: Observations, setting: Setting, softened: np.ndarray
+def pool(
+    observations: Observations, by_part: Sequence[PostProcessing]
 ) -> tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]:
-    """The sum over each observation's photos of the members' weighted mean, and the count of those photos.
-
-    The sum is linear, so each block of logits is added to its observations as it is read, and none is kept.
-    """
+    """The mean over members and photos [observations, classes], the count of those photos, and `photo_predictions`."""
     of_photo = observations.of_photo
-    total = np.zeros((len(observations.table), observations.classes), np.float32)
+    parts = observations.table["part"].to_numpy()[of_photo]
     weights = {
-        member: setting(lambda chosen: chosen.weights[member])[of_photo, 0] * (models > 0)  # noqa: B023
+        member: np.array([settings.weights[member] for settings in by_part])[parts] * (models > 0)
         for member, models in observations.models.items()
     }
-    present = sum(weights.values(), np.zeros(len(of_photo), np.float32))
-    guesses = {member: np.full(len(of_photo), -1) for member in weights}
+    total_weight = sum(weights.values(), np.zeros(len(of_photo)))
+    photos = np.bincount(of_photo, total_weight > 0)
+    pooled = np.zeros((len(photos), observations.classes), np.float32)
+    pooled[photos == 0] = 1  # The row counts for nothing, but its log must be finite.
+    predictions = {member: np.full(len(of_photo), -1) for member in weights}
+    # A mean is linear, so each batch of logits is added as it is read, and none is kept.
     for member in weights:
-        temperature = setting(lambda chosen: chosen.temperatures[member])  # noqa: B023
         for rows, logits in observations.logits(member):
-            places = of_photo[rows]
-            guesses[member][rows] = logits.argmax(1)
-            if (temperature[places] != 1).any():
-                logits /= temperature[places]
-            shares = weights[member][rows] / present[rows]
-            below_top(logits)
-            if (soft := softened[places]).any():
-                np.exp(logits, out=logits, where=soft.all() or soft[:, None])
-                shares = np.where(soft, shares / logits.sum(1), shares)
-            _add_rows(total, places, logits, shares)
-    return total, np.bincount(of_photo, present > 0), guesses
+            predictions[member][rows] = logits.argmax(1)
+            shares = weights[member][rows] / total_weight[rows] / photos[of_photo[rows]]
+            for part in np.unique(parts[rows]):
+                in_part = parts[rows] == part
+                scaled = temperature_scale(logits[in_part], member, by_part[part])
+                _add_rows(pooled, of_photo[rows[in_part]], scaled, shares[in_part])
+    return pooled, photos, predictions
 
 
 def _add_rows(total: np.ndarray, places: np.ndarray, rows: np.ndarray, weights: np.ndarray) -> None:
     """total[places] += weights * rows, where places repeat. BLAS adds in place, with no copy of the rows."""
-    if len(total) == 1:  # One observation is answered sooner than SciPy is imported.
+    if len(total) == 1:  # One observation takes less time than importing SciPy.
         total += weights @ rows
         return
     from scipy.linalg.blas import saxpy

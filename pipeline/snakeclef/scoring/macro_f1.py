@@ -1,12 +1,45 @@
 """The predictions with the highest expected macro F1, for rows that are scored together."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+
 import numpy as np
 
-from snakeclef.scoring.class_mix import Candidates, adapt
+from snakeclef.scoring.decisions import PostProcessing
+from snakeclef.scoring.formula import prior_scores, softmax
+from snakeclef.scoring.label_shift import Candidates, adapt
+from snakeclef.scoring.observations import Observations
 
 ARGMAX_ODDS = 1.5  # favours the argmax, so that a small error of calibration does not overrule it
 LEAST_PROBABILITY = 0.03  # of any other prediction, under the test's own mix
 ROUNDS = 4
+
+
+def predict_for_macro_f1(
+    observations: Observations, by_part: Sequence[PostProcessing], probabilities: np.ndarray, rows: np.ndarray
+) -> np.ndarray:
+    """[rows]: classes. With the class mix in doubt, the argmax stands unless both extremes prefer one other class."""
+    candidates, best = Candidates.of(probabilities, rows), []
+    is_in_doubt = any(by_part[part].mix_doubt for part in observations.table["part"].iloc[rows].unique())
+    for side in (-1, 1) if is_in_doubt else (0,):
+        mixes = [replace(one, frequency_power=one.mix_power + side * one.mix_doubt) for one in by_part]
+        best.append(best_for_macro_f1(candidates, _expected_counts(observations, mixes, rows)))
+    return np.where(best[0] == best[-1], best[0], candidates.classes[:, 0])
+
+
+def _expected_counts(observations: Observations, by_part: Sequence[PostProcessing], rows: np.ndarray) -> np.ndarray:
+    """[classes]: how many of these rows of one fold each class would have, going by their metadata alone.
+
+    Without the metadata, a test from one country would look like label shift, and its prior would count twice.
+    """
+    # Rows with the same metadata are computed once, at the first of them.
+    groups = observations.table.iloc[rows].groupby(["part", *observations.fields], sort=False).ngroup()
+    first = rows[np.unique(groups, return_index=True)[1]]
+    times, expected = np.bincount(first[groups]).astype(np.float32), np.zeros(observations.classes)
+    for batch, part, log_priors in observations.batches(first):
+        scores = np.zeros((len(batch), observations.classes), np.float32)
+        expected += times[batch] @ softmax(sum(prior_scores(log_priors, by_part[part]), scores))
+    return expected
 
 
 def best_for_macro_f1(candidates: Candidates, expected: np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""The observations to answer, and the members' logits joined to their photos."""
+"""The observations to predict, and the members' logits joined to their photos."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,13 +12,17 @@ from snakeclef.scoring.priors import Prior
 from snakeclef.tables.reading import UNKNOWN, places
 
 TEST = -1  # in place of a fold, for test photos
-PARTS = 5  # of the held-out observations, for cross-fitting. The test observations are part number PARTS.
-ROWS_IN_CACHE = 512
+PARTS = 5  # of the validation observations, to cross-validate the tuning. The test observations are part number PARTS.
+ROWS_IN_CACHE = 256
+
+
+def in_batches(rows: np.ndarray) -> Iterator[np.ndarray]:
+    return (rows[start : start + ROWS_IN_CACHE] for start in range(0, len(rows), ROWS_IN_CACHE))
 
 
 @dataclass(frozen=True)
 class Source:
-    """One model's logits, or one outside file's."""
+    """One model's logits, or one file of external predictions."""
 
     member: str
     file_paths: pd.Index
@@ -27,6 +31,17 @@ class Source:
     @classmethod
     def in_memory(cls, member: str, file_paths: Sequence[str] | pd.Series, logits: np.ndarray) -> Self:
         return cls(member, pd.Index(file_paths), lambda: [logits])
+
+    def read(self, place: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """place: [photos], each one's row here, or -1. Yields batches of those photos, with their logits."""
+        rows, first = np.argsort(place, kind="stable"), 0
+        for block in self.blocks() if (place >= 0).any() else ():
+            begin, end = np.searchsorted(place, [first, first + len(block)], sorter=rows)
+            for batch in in_batches(rows[begin:end]):
+                yield batch, np.ascontiguousarray(block[place[batch] - first], np.float32)
+            if end == len(rows):
+                break
+            first += len(block)
 
 
 @dataclass(frozen=True)
@@ -48,7 +63,7 @@ class Observations:
         for field in self.fields:
             known = self.photos[field].mask(self.photos[field] == UNKNOWN)
             table[field] = known.groupby(self.of_photo).first().fillna(UNKNOWN).astype(str)
-        # By its id, so that an observation is in the same part of any subset.
+        # The id decides, so that an observation is in the same part of any subset.
         part = pd.util.hash_array(table["observation_id"].to_numpy(object)) % PARTS
         return table.assign(part=np.where(table["fold"] == TEST, PARTS, part.astype(int)))
 
@@ -74,58 +89,32 @@ class Observations:
         return counts
 
     def logits(self, member: str) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Rows of `photos`, and the mean logits of the member's models: a fresh [rows, classes], a few at a time."""
-        shared = np.flatnonzero(self.models[member] > 1)
+        """Batches of rows of `photos`, with the mean logits of the member's models: [rows, classes]."""
+        models = self.models[member]
+        shared = np.flatnonzero(models > 1)
         sums = np.zeros((len(shared), self.classes), np.float32)
         for source, place in zip(self.sources, self._places, strict=True):
-            for rows, logits in _joined(source.blocks(), place) if source.member == member else ():
-                if (alone := self.models[member][rows] == 1).all():
-                    yield rows, logits
-                    continue
-                sums[np.searchsorted(shared, rows[~alone])] += logits[~alone]
-                yield rows[alone], logits[alone]
-        for start in range(0, len(shared), ROWS_IN_CACHE):
-            rows = shared[start : start + ROWS_IN_CACHE]
-            yield rows, sums[start : start + ROWS_IN_CACHE] / self.models[member][rows, None].astype(np.float32)
+            for rows, logits in source.read(place) if source.member == member else ():
+                if (is_shared := models[rows] > 1).any():
+                    sums[np.searchsorted(shared, rows[is_shared])] += logits[is_shared]
+                    rows, logits = rows[~is_shared], logits[~is_shared]
+                yield rows, logits
+        for rows in in_batches(shared):
+            yield rows, sums[np.searchsorted(shared, rows)] / models[rows, None].astype(np.float32)
 
-    def log_sizes(self, rows: slice | np.ndarray) -> np.ndarray:
-        """[rows, classes], and so is `log_prior`."""
-        sizes, place = self._sizes
-        return np.asarray(sizes[place[rows]])
-
-    def log_prior(self, field: str, rows: slice | np.ndarray) -> np.ndarray:
-        matrix, place = self._fields[field]
-        return np.asarray(matrix[place[rows]])
+    def batches(self, rows: np.ndarray | pd.Index) -> Iterator[tuple[np.ndarray, int, list[np.ndarray]]]:
+        """These rows of `table`, in batches of one fold and part: the rows, the part, and their log priors."""
+        for _, group in self.table.iloc[rows].groupby(["fold", "part"]):
+            prior, part = self.priors[group["fold"].iloc[0]], group["part"].iloc[0]
+            for batch in in_batches(group.index.to_numpy()):
+                by_field = [field.matrix[self._prior_rows[name][batch]] for name, field in prior.fields.items()]
+                yield batch, part, [*by_field, prior.log_sizes]
 
     @cached_property
-    def _sizes(self) -> tuple[np.ndarray, np.ndarray]:
-        sizes = np.stack([prior.log_sizes for prior in self.priors.values()])
-        return sizes, pd.Index(list(self.priors)).get_indexer(pd.Index(self.table["fold"]))
-
-    @cached_property
-    def _fields(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-        """Every fold's matrix in one, and each observation's row in it."""
-        stacked = {}
-        for name in self.fields:
-            place, first = np.zeros(len(self.table), int), 0
-            for fold, prior in self.priors.items():
-                field, in_fold = prior.fields[name], (self.table["fold"] == fold).to_numpy()
-                place[in_fold] = first + field.rows(self.table[in_fold], name) % len(field.matrix)
-                first += len(field.matrix)
-            stacked[name] = np.vstack([prior.fields[name].matrix for prior in self.priors.values()]), place
-        return stacked
-
-    def slices(self) -> Iterator[slice]:
-        return (slice(start, start + ROWS_IN_CACHE) for start in range(0, len(self.table), ROWS_IN_CACHE))
-
-
-def _joined(blocks: Iterable[np.ndarray], place: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    rows = np.argsort(place, kind="stable")
-    ordered, first = place[rows], 0
-    for block in blocks if place.max(initial=-1) >= 0 else ():
-        begin, end = np.searchsorted(ordered, [first, first + len(block)])
-        for start in range(begin, end, ROWS_IN_CACHE):
-            part = slice(start, min(start + ROWS_IN_CACHE, end))
-            yield rows[part], np.ascontiguousarray(block[ordered[part] - first], np.float32)
-        if (first := first + len(block)) > ordered[-1]:
-            break
+    def _prior_rows(self) -> dict[str, np.ndarray]:
+        """For each field, [observations]: the row in the matrix of its fold's prior."""
+        rows = {name: np.zeros(len(self.table), int) for name in self.fields}
+        for _, in_fold in self.table.groupby("fold"):
+            for name, field in self.priors[in_fold["fold"].iloc[0]].fields.items():
+                rows[name][in_fold.index] = field.rows(in_fold, name)
+        return rows

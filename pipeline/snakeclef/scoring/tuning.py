@@ -1,29 +1,28 @@
-"""Fit the decisions on held-out observations, with a pull towards the safe ones that fades as rows grow."""
+"""Tune the post-processing by maximum likelihood on validation observations, and cross-validate it."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import pandas as pd
 
 from snakeclef.config.member import ExternalMember, MemberConfig
 from snakeclef.config.recipe import Recipe
-from snakeclef.scoring.decisions import PostProcessing, effective_photos
-from snakeclef.scoring.ensemble import below_top, softmax
+from snakeclef.scoring import formula
+from snakeclef.scoring.decisions import PostProcessing
+from snakeclef.scoring.ensemble import pool
 from snakeclef.scoring.observations import PARTS, TEST, Observations, Source
 
-SAMPLE_CELLS = 2**25  # of each member's logits. A dozen numbers are fitted, so more rows would change little.
+SAMPLE_CELLS = 2**25  # of each member's logits. A dozen numbers are tuned, so more rows would change little.
 MOST_OBSERVATIONS = 15_000
 CANDIDATES = 40
-# How far from its safe value each setting is expected to lie. Temperature, sharpness and weight are logarithms.
-SPREADS = {"temperature": 0.5, "sharpness": 0.3, "correlation": 0.25, "power": 0.3, "weight": 0.5, "strength": 0.3}
 POOLING_EVIDENCE = 3  # the log-likelihood by which pooling probabilities must win
-CALIBRATING_ROWS = 200  # with fewer, the power stays near its safe value, and as much in doubt
+CALIBRATING_ROWS = 200  # With fewer, the frequency power stays near its default, and as uncertain.
 
 
 def draw_sample(observations: Observations) -> Observations | None:
-    """Held-out observations that the most members saw whole, with their logits in memory."""
+    """Validation observations that the most members saw whole, with their logits in memory."""
     table, of_photo = observations.table, observations.of_photo
     whole = pd.DataFrame({name: np.bincount(of_photo, count == 0) == 0 for name, count in observations.models.items()})
     patterns = whole[(table["fold"] != TEST) & whole.any(axis=1)].value_counts()
@@ -35,15 +34,12 @@ def draw_sample(observations: Observations) -> Observations | None:
     chosen = chosen[np.bincount(of_photo)[chosen].cumsum() <= SAMPLE_CELLS / observations.classes]
     rows = np.flatnonzero(np.isin(of_photo, chosen))
     sample = replace(observations, photos=observations.photos.iloc[rows[np.argsort(of_photo[rows], kind="stable")]])
-    first = ~sample.photos["file_path"].duplicated().to_numpy()
     sources = []
     for member in whole.columns[pattern]:
         logits = np.empty((len(rows), observations.classes), np.float32)
-        for places, block in sample.logits(member):
-            logits[places] = below_top(block)
-        sources.append(
-            Source.in_memory(member, sample.photos["file_path"][first], logits if first.all() else logits[first])
-        )
+        for places, batch in sample.logits(member):
+            logits[places] = formula.subtract_max(batch)
+        sources.append(Source.in_memory(member, sample.photos["file_path"], logits))
     return replace(sample, sources=sources) if len(rows) else None
 
 
@@ -59,181 +55,162 @@ def fit_post_processing(
     def untuned(names: Iterable[str]) -> PostProcessing:
         return PostProcessing.untuned({name: members[name] for name in names}, fields, recipe.priors, class_sizes)
 
-    start = replace(untuned(members), balance=1) if recipe.names_objective else untuned(members)
-    if not recipe.tunes:
-        return [start] * (PARTS + 1)
-    *parts, test = tune(sample, start, fit_powers=recipe.priors.frequency_power is None)
-    if sample is None or recipe.priors.frequency_power is not None:
-        return [*parts, test]
-    # The fitted power suits the losses of the members that had validation rows. Any other member brings its own.
+    defaults = replace(untuned(members), macro_f1_rule=True) if recipe.names_objective else untuned(members)
+    if sample is None or not recipe.tunes:
+        return [defaults] * (PARTS + 1)
+    *parts, test = tune(sample, defaults)
+    # A fixed power is put in after tuning, so that the other values do not bend to undo it.
+    if recipe.priors.frequency_power is not None:
+        return [tuned.at_power(recipe.priors.frequency_power) for tuned in (*parts, test)]
+    # The tuned power suits the losses of the members that had validation rows. Any other member brings its own.
     assumed = untuned(sample.models).at_training_mix().frequency_power
     others = [name for name in members if name not in sample.models]
     change = sum(test.weights[name] * (untuned([name]).frequency_power - assumed) for name in others)
     return [*parts, replace(test, frequency_power=test.frequency_power + change)]
 
 
-def tune(sample: Observations | None, safe: PostProcessing, fit_powers: bool = True) -> list[PostProcessing]:
-    """For each part, what the other parts chose. The last, for the test, is chosen by all."""
-    if sample is None:
-        return [safe] * (PARTS + 1)
-    # A fixed power is put in afterwards, so that the other values do not bend to undo it.
-    start = safe.at_training_mix()
+def tune(sample: Observations, defaults: PostProcessing) -> list[PostProcessing]:
+    """Each part's settings are tuned on the other parts. The last, for the test, are tuned on all."""
+    start, parts = defaults.at_training_mix(), sample.table["part"].to_numpy()
     rows = _Shortlists.of(sample, start)
-    parts = sample.table["part"].to_numpy()
-    fitted = [_fit(rows.where(parts != part), start) for part in range(PARTS + 1)]
-    return fitted if fit_powers else [chosen.at_power(safe.frequency_power) for chosen in fitted]
+    return [_tune_on(rows.where((parts != part) & rows.is_target.any(1)), start) for part in range(PARTS + 1)]
 
 
 @dataclass(frozen=True)
 class _Shortlists:
-    """Each observation's likeliest classes. Where the truth is among them, the odds within them identify the model."""
+    """Each observation's likeliest classes. Where the target is among them, their odds are enough to tune on."""
 
-    classes: np.ndarray  # [observations, candidates]
-    truth: np.ndarray  # [observations]
+    is_target: np.ndarray  # [observations, candidates]
     photos: np.ndarray  # [observations]: how many
     logits: dict[str, np.ndarray]  # by member: [photos, candidates], in the observations' order
-    evidence: np.ndarray  # [1 + fields, observations, candidates]: log class size, then each prior
+    log_priors: np.ndarray  # [fields + 1, observations, candidates]
 
     @classmethod
-    def of(cls, sample: Observations, safe: PostProcessing) -> Self:
-        count, photos = min(CANDIDATES, sample.classes), np.bincount(sample.of_photo)
-        total = np.zeros((len(sample.photos), sample.classes), np.float32)
-        for member in sample.models:
-            for rows, logits in sample.logits(member):
-                total[rows] += logits
-        total = _mean_by_observation(total, photos) / np.float32(len(sample.models))
-        classes, evidence = [], []
-        for part in sample.slices():
-            terms = [sample.log_sizes(part), *(sample.log_prior(field, part) for field in sample.fields)]
-            informed = total[part] + safe.frequency_power * terms[0] + sum(terms[1:])
-            either = np.maximum(below_top(total[part]), below_top(informed))
-            classes.append(np.argpartition(either, -count, axis=1)[:, -count:].copy())
-            evidence.append([np.take_along_axis(term, classes[-1], 1) for term in terms])
-        listed = np.concatenate(classes)
+    def of(cls, sample: Observations, defaults: PostProcessing) -> Self:
+        plain_mean = replace(defaults, weights=dict.fromkeys(sample.models, 1), pooling="logits")
+        pooled, photos, _ = pool(sample, [plain_mean] * PARTS)
+        count = min(CANDIDATES, sample.classes)
+        classes = np.empty((len(photos), count), int)
+        listed = np.empty((len(sample.fields) + 1, len(photos), count), np.float32)
+        for rows, _, log_priors in sample.batches(sample.table.index):
+            with_priors = sum(formula.prior_scores(log_priors, defaults), pooled[rows])
+            either = np.maximum(formula.subtract_max(pooled[rows]), formula.subtract_max(with_priors))
+            classes[rows] = np.argpartition(either, -count, axis=1)[:, -count:]
+            listed[:, rows] = [np.take_along_axis(np.atleast_2d(term), classes[rows], 1) for term in log_priors]
         by_member = {member: np.empty((len(sample.photos), count), np.float32) for member in sample.models}
         for member, kept in by_member.items():
             for rows, logits in sample.logits(member):
-                kept[rows] = below_top(np.take_along_axis(logits, listed[sample.of_photo[rows]], 1))
-        return cls(listed, sample.table["label"].to_numpy(), photos, by_member, np.concatenate(evidence, 1))
+                kept[rows] = formula.subtract_max(np.take_along_axis(logits, classes[sample.of_photo[rows]], 1))
+        return cls(classes == sample.table[["label"]].to_numpy(), photos.astype(int), by_member, listed)
 
     def where(self, kept: np.ndarray) -> Self:
         logits = {member: theirs[kept.repeat(self.photos)] for member, theirs in self.logits.items()}
-        return type(self)(self.classes[kept], self.truth[kept], self.photos[kept], logits, self.evidence[:, kept])
+        return type(self)(self.is_target[kept], self.photos[kept], logits, self.log_priors[:, kept])
 
-    @property
-    def hits(self) -> np.ndarray:
-        return np.asarray(self.classes == self.truth[:, None])
-
-    def pooled(self, chosen: PostProcessing) -> np.ndarray:
+    def mean_over_photos(self, settings: PostProcessing) -> np.ndarray:
         """[members, observations, candidates]."""
-        cooled = [logits / np.float32(chosen.temperatures[member]) for member, logits in self.logits.items()]
-        softened = map(softmax, cooled) if chosen.pooling == "probabilities" else cooled
-        return np.stack([_mean_by_observation(theirs, self.photos) for theirs in softened])
+        from scipy.sparse import csr_array
+
+        shares = np.repeat(1 / self.photos, self.photos).astype(np.float32)
+        mean = csr_array((shares, np.arange(len(shares)), np.r_[0, self.photos.cumsum()]))
+        return np.stack([mean @ formula.temperature_scale(self.logits[name], name, settings) for name in self.logits])
 
 
-def _mean_by_observation(values: np.ndarray, photos: np.ndarray) -> np.ndarray:
-    from scipy.sparse import csr_array
+class _Parameter(NamedTuple):
+    """A normal prior holds it near its default while rows are few."""
 
-    shares = np.repeat(1 / photos, photos).astype(np.float32)
-    return np.asarray(csr_array((shares, np.arange(len(shares)), np.r_[0, photos.cumsum()])) @ values)
+    default: float
+    deviation: float
+    bounds: tuple[float, float]
 
 
-def _fit(rows: _Shortlists, safe: PostProcessing) -> PostProcessing:
-    listed = rows.where(rows.hits.sum(1) > 0)
-    if not len(listed.truth):
-        return safe
-    # One photo of each observation, since the others repeat it.
-    first = listed.photos.cumsum() - listed.photos
-    temperatures = {member: _temperature(logits[first], listed.hits) for member, logits in listed.logits.items()}
-    start = replace(safe, temperatures=safe.temperatures | temperatures)
-    by_logits, loss = _Model(listed, start).fit()
-    by_probabilities, other_loss = _Model(listed, replace(start, pooling="probabilities")).fit()
+def _tune_on(rows: _Shortlists, defaults: PostProcessing) -> PostProcessing:
+    if not len(rows.photos):
+        return defaults
+    first = rows.photos.cumsum() - rows.photos  # An observation's other photos would repeat its first.
+    temperatures = {member: _fit_temperature(logits[first], rows.is_target) for member, logits in rows.logits.items()}
+    start = replace(defaults, temperatures=defaults.temperatures | temperatures)
+    by_logits, loss = _fit_formula(rows, start)
+    by_probabilities, other_loss = _fit_formula(rows, replace(start, pooling="probabilities"))
     best = by_probabilities if other_loss < loss - POOLING_EVIDENCE else by_logits
-    return replace(best, mix_doubt=0) if len(listed.truth) >= CALIBRATING_ROWS else best
+    return replace(best, mix_doubt=0) if len(rows.photos) >= CALIBRATING_ROWS else best
 
 
-def _temperature(logits: np.ndarray, hits: np.ndarray) -> float:
+def _fit_temperature(logits: np.ndarray, is_target: np.ndarray) -> float:
+    """Temperature scaling. scikit-learn's has no prior for few rows, and takes 1.8 s a fit where this takes 0.01 s."""
+
     def objective(log_temperature: np.ndarray) -> tuple[float, np.ndarray]:
         scores = logits * np.exp(-log_temperature, dtype=np.float32)
-        loss, slope = _cross_entropy(scores, hits)
-        return loss, np.array([-np.vdot(slope, scores)])
+        loss, by_score = _cross_entropy(scores, is_target)
+        return loss, np.array([-np.vdot(by_score, scores)])
 
-    return float(np.exp(_minimise(objective, [0], [SPREADS["temperature"]], [(-4, 4)], len(logits))[0][0]))
+    (log_temperature,), _ = _minimise(objective, [_Parameter(0, 0.5, (-4, 4))], len(logits))
+    return float(np.exp(log_temperature))
 
 
-class _Model:
-    """The formula of `Decisions` on shortlists, as a function of one vector, with its gradient."""
+def _fit_formula(rows: _Shortlists, start: PostProcessing) -> tuple[PostProcessing, float]:
+    """Everything but the temperatures and the pooling, and the loss."""
+    members, means = list(rows.logits), rows.mean_over_photos(start)
+    parameters = [
+        _Parameter(np.log(start.inverse_temperature), 0.3, (-3, 3)),
+        _Parameter(start.correlation, 0.25, (0, 1)),
+        *(_Parameter(strength, 0.3, (0, 3)) for strength in start.strengths.values()),
+        _Parameter(start.frequency_power, 0.3, (-1, max(2, start.frequency_power + 1))),
+        *(_Parameter(np.log(start.weights[member]), 0.5, (-30, 30)) for member in members),
+    ]
 
-    def __init__(self, rows: _Shortlists, start: PostProcessing) -> None:
-        self.rows, self.start, self.pooled, self.hits = rows, start, rows.pooled(start), rows.hits
-        self.members, self.terms = list(rows.logits), len(rows.evidence)
-        weights = np.log([start.weights[member] for member in self.members])
-        self.vector = np.r_[
-            np.log(start.sharpness), start.correlation, start.frequency_power, list(start.strengths.values()), weights
-        ]
-
-    def fit(self) -> tuple[PostProcessing, float]:
-        start, fields = self.start, self.terms - 1
-        kinds = ["sharpness", "correlation", "power", *["strength"] * fields, *["weight"] * len(self.members)]
-        power = -1.0, max(2, start.frequency_power + 1)
-        bounds = {"sharpness": (-3, 3), "correlation": (0, 1), "power": power, "strength": (0, 3), "weight": (-30, 30)}
-        spreads, limits = [SPREADS[kind] for kind in kinds], [bounds[kind] for kind in kinds]
-        best, loss = _minimise(self.objective, self.vector.tolist(), spreads, limits, len(self.hits))
-        sharpness, correlation, frequency_power, *strengths = best[: 2 + self.terms].tolist()
-        # A member that held none of these rows out keeps its share.
-        shares = sum(start.weights[member] for member in self.members) * softmax(best[None, 2 + self.terms :])[0]
-        fitted = replace(
-            start, sharpness=float(np.exp(sharpness)), correlation=correlation, frequency_power=frequency_power,
+    def settings(vector: np.ndarray) -> PostProcessing:
+        log_scale, correlation, *strengths, power = vector[: -len(members)].tolist()
+        # A member with no prediction for these rows keeps its share.
+        shares = sum(start.weights[member] for member in members) * formula.softmax(vector[None, -len(members) :])[0]
+        return replace(
+            start,
+            inverse_temperature=float(np.exp(log_scale)),
+            correlation=correlation,
             strengths=dict(zip(start.strengths, strengths, strict=True)),
-            weights=start.weights | dict(zip(self.members, shares.tolist(), strict=True)),
-        )  # fmt: skip
-        return fitted, loss
+            frequency_power=power,
+            weights=start.weights | dict(zip(members, shares.tolist(), strict=True)),
+        )
 
-    def forward(self, vector: np.ndarray) -> tuple[np.ndarray, ...]:
-        """The scores, and what their gradient needs."""
-        vector = vector.astype(np.float32)
-        weights = softmax(vector[None, 2 + self.terms :])[0]
-        worth = np.exp(vector[0]) * effective_photos(self.rows.photos.astype(np.float32), vector[1])[:, None]
-        mean = np.tensordot(weights, self.pooled, 1)
-        seen = worth * (np.log(mean) if self.start.pooling == "probabilities" else mean)
-        return seen + np.tensordot(vector[2 : 2 + self.terms], self.rows.evidence, 1), seen, mean, worth, weights
-
-    def objective(self, vector: np.ndarray) -> tuple[float, np.ndarray]:
-        scores, seen, mean, worth, weights = self.forward(vector)
-        loss, slope = _cross_entropy(scores, self.hits)
-        by_scale, others = np.einsum("oc,oc->o", slope, seen), self.rows.photos - 1
-        by_mean = slope * worth / mean if self.start.pooling == "probabilities" else slope * worth
-        by_weight = np.tensordot(self.pooled, by_mean)
-        return loss, np.r_[
-            by_scale.sum(),
-            -by_scale @ (others / (1 + vector[1] * others)),
-            np.tensordot(self.rows.evidence, slope),
-            weights * (by_weight - weights @ by_weight),
-        ]
+    best, loss = _minimise(lambda vector: _loss(rows, means, settings(vector)), parameters, len(rows.photos))
+    return settings(best), loss
 
 
-def _cross_entropy(scores: np.ndarray, hits: np.ndarray) -> tuple[float, np.ndarray]:
-    """The sum over rows, and its gradient by the scores."""
+def _loss(rows: _Shortlists, means: np.ndarray, settings: PostProcessing) -> tuple[float, np.ndarray]:
+    """The cross-entropy, and its gradient by `_fit_formula`'s parameters. `means` are from `mean_over_photos`."""
+    weights = np.array([settings.weights[member] for member in rows.logits], np.float32)
+    weights /= weights.sum()
+    pooled = np.tensordot(weights, means, 1)
+    from_photos = formula.photo_scores(pooled, rows.photos, settings)
+    loss, by_score = _cross_entropy(sum(formula.prior_scores(rows.log_priors, settings), from_photos), rows.is_target)
+
+    by_log_scale, other_photos = np.einsum("oc,oc->o", by_score, from_photos), rows.photos - 1
+    by_correlation = -by_log_scale @ (other_photos / (1 + settings.correlation * other_photos))
+    by_log = by_score * settings.inverse_temperature * formula.effective_sample_size(rows.photos, settings.correlation)
+    by_weight = np.tensordot(means, by_log / pooled if settings.pooling == "probabilities" else by_log)
+    by_log_weight = weights * (by_weight - weights @ by_weight)
+    return loss, np.r_[by_log_scale.sum(), by_correlation, np.tensordot(rows.log_priors, by_score), by_log_weight]
+
+
+def _cross_entropy(scores: np.ndarray, is_target: np.ndarray) -> tuple[float, np.ndarray]:
+    """[rows, candidates] each -> the sum over rows, and its gradient by the scores."""
     shifted = scores - scores.max(1, keepdims=True)
-    odds = np.exp(np.maximum(shifted, -60))
+    odds = np.exp(shifted.clip(-formula.LOGIT_RANGE, 0))
     mass = odds.sum(1, keepdims=True)
-    return float(np.log(mass).sum(dtype=float) - shifted[hits].sum(dtype=float)), odds / mass - hits
+    return float(np.log(mass).sum(dtype=float) - shifted[is_target].sum(dtype=float)), odds / mass - is_target
 
 
 def _minimise(
-    objective: Callable[[np.ndarray], tuple[float, np.ndarray]],
-    safe: list[float],
-    spreads: list[float],
-    bounds: list[tuple[float, float]],
-    rows: int,
+    objective: Callable[[np.ndarray], tuple[float, np.ndarray]], parameters: list[_Parameter], rows: int
 ) -> tuple[np.ndarray, float]:
-    """Under a normal prior around `safe`."""
     from scipy.optimize import minimize
 
-    def penalised(vector: np.ndarray) -> tuple[float, np.ndarray]:
-        loss, slope = objective(vector)
-        distance = (vector - safe) / spreads
-        return (loss + distance @ distance / 2) / rows, (slope + distance / spreads) / rows
+    defaults, deviations, bounds = zip(*parameters, strict=True)
 
-    result = minimize(penalised, safe, jac=True, method="L-BFGS-B", bounds=bounds, options={"ftol": 1e-5})
+    def penalised(vector: np.ndarray) -> tuple[float, np.ndarray]:
+        loss, gradient = objective(vector)
+        distance = (vector - defaults) / deviations
+        return (loss + distance @ distance / 2) / rows, (gradient + distance / deviations) / rows
+
+    result = minimize(penalised, defaults, jac=True, method="L-BFGS-B", bounds=bounds, options={"ftol": 1e-5})
     return result.x, result.fun * rows

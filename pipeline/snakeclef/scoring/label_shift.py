@@ -10,7 +10,7 @@ from typing import Self
 
 import numpy as np
 
-from snakeclef.scoring.observations import ROWS_IN_CACHE
+from snakeclef.scoring.observations import in_batches
 
 CANDIDATES = 20
 MULTIPLES = np.r_[0, 2.0 ** np.arange(-2, 11)].astype(np.float32)
@@ -35,10 +35,8 @@ class Candidates:
     def of(cls, probabilities: np.ndarray, rows: np.ndarray) -> Self:
         """probabilities: [observations, classes], of which only `rows` are read."""
         count = min(CANDIDATES, probabilities.shape[1])
-        classes = np.empty((len(rows), count), int)
-        for start in range(0, len(rows), ROWS_IN_CACHE):
-            block = probabilities[rows[start : start + ROWS_IN_CACHE]]
-            classes[start : start + ROWS_IN_CACHE] = np.argpartition(block, -count, axis=1)[:, -count:]
+        tops = (np.argpartition(probabilities[batch], -count, axis=1)[:, -count:].copy() for batch in in_batches(rows))
+        classes = np.concatenate(list(tops))
         listed = probabilities[rows[:, None], classes].astype(float)
         order = np.lexsort((classes, -listed))
         return cls(np.take_along_axis(classes, order, 1), np.take_along_axis(listed, order, 1), probabilities.shape[1])
