@@ -1,18 +1,19 @@
-"""Score a submission against answers."""
+"""Score a submission against the targets."""
 
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
+from sklearn.metrics import accuracy_score, f1_score
 
-from snakeclef.scoring.metrics import class_scores, venom_scores
+from snakeclef.scoring.metrics import venom_scores
 from snakeclef.tables.submission import read_pairs
 from snakeclef.tables.venom import read_venom
 
 
 def score(submission: Path, answers: Path, venom: Path | None = None) -> dict[str, float]:
-    targets, predicted = read_pairs(submission, answers)
-    scores = class_scores(targets.to_numpy(), predicted.to_numpy()) | {"observations": len(targets)}
-    if venom is None:
-        return scores
-    labels, classes = pd.factorize(pd.concat([targets, predicted]))
-    return scores | venom_scores(labels[: len(targets)], labels[len(targets) :], read_venom(venom, pd.Index(classes)))
+    labels, classes = pd.factorize(pd.concat(read_pairs(submission, answers)))
+    targets, predictions = np.split(labels, 2)
+    macro_f1, accuracy = f1_score(targets, predictions, average="macro"), accuracy_score(targets, predictions)
+    scores = {"macro_f1": float(macro_f1), "accuracy": float(accuracy), "observations": len(targets)}
+    return scores | venom_scores(targets, predictions, read_venom(venom, pd.Index(classes))) if venom else scores
