@@ -7,17 +7,18 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from scipy.special import softmax
-from sklearn.metrics import f1_score, precision_recall_fscore_support
+from sklearn.calibration import calibration_curve
+from sklearn.metrics import accuracy_score, f1_score, precision_recall_fscore_support
 
 from snakeclef.config.member import ExternalMember
 from snakeclef.config.recipe import PriorsConfig
-from snakeclef.scoring.analysis import by_species, least_sure_confidence
+from snakeclef.scoring.analysis import by_species, calibration, least_sure_confidence
 from snakeclef.scoring.decisions import PostProcessing, Rule, expected_venom_costs
 from snakeclef.scoring.ensemble import combine
 from snakeclef.scoring.label_shift import Candidates, adapt
 from snakeclef.scoring.metrics import Tally, bootstrap, class_scores, venom_scores
 from snakeclef.scoring.observations import PARTS, TEST, Observations, Source
-from snakeclef.scoring.priors import Prior, count_observations
+from snakeclef.scoring.priors import Field, Prior, count_observations
 from snakeclef.scoring.smoothing import Cells, Smoothing, log_likelihoods
 from snakeclef.tables.scores import read_scores
 
@@ -108,7 +109,7 @@ def test_a_species_is_likelier_next_door_and_where_it_is_listed_than_far_away():
     assert log_likelihoods(counts, listed, one_region)[3, -1] > other + 1
 
 
-def test_unknown_counts_for_a_class_that_is_withheld_unless_nobody_was_asked():
+def test_unknown_counts_for_a_class_that_is_withheld_unless_the_field_was_not_recorded():
     # One of class 20's two places is withheld, and a quarter of all, counting one more of each kind.
     shares = np.array([2.5 / 13, 3.5 / 12, 2.5 / 11])
     assert_allclose(factors(prior(["code"]), "unknown", "BR", "AU")[0], shares / shares.sum(), rtol=1e-5)
@@ -119,6 +120,16 @@ def test_a_region_backs_off_to_its_country_and_its_name_may_recur():
     nested, by_code = prior(["code", "country"]), prior(["code"])
     assert_allclose(factors(nested, ("BR", "Acre"), ("BR", "Victoria")), factors(by_code, "BR", "BR"))
     assert factors(nested, ("BR", "Bahia"))[0, 1] > factors(by_code, "BR")[0, 1]
+
+
+def test_another_kind_of_prior_needs_only_a_field():
+    class Nearest(Field):
+        def rows(self, table, name):
+            return self.keys.get_indexer(table[name].astype(float), method="nearest")
+
+    by_latitude = Nearest(None, pd.Index([0.0, 50.0]), np.log([[0.7, 0.2, 0.1], [0.1, 0.1, 0.8]], dtype="f4"))
+    located = replace(prior([]), fields={"latitude": by_latitude})
+    assert_allclose(factors(located, "47.3", "-2.5"), [[0.1, 0.1, 0.8], [0.7, 0.2, 0.1]], rtol=1e-5)
 
 
 def test_the_papers_ensemble_joined_by_photo():
@@ -168,6 +179,20 @@ def test_scores_are_scikit_learns(seed):
     ours = by_species(pd.DataFrame({"class_id": targets, "answer": predictions}), pd.Series(1, range(25)))
     theirs = precision_recall_fscore_support(targets, predictions, labels=range(25), zero_division=np.nan)
     assert_allclose(ours[["precision", "recall", "f1", "observations"]].T, theirs)
+
+
+def test_a_resamples_tally_is_scikit_learns_score_of_the_repeated_rows():
+    rng = np.random.default_rng(0)
+    (targets, predictions), times = rng.integers(0, 25, (2, 40)), rng.integers(0, 3, 40)
+    tally, repeated = Tally.of(targets, predictions, times), (targets.repeat(times), predictions.repeat(times))
+    assert tally.macro_f1() == pytest.approx(f1_score(*repeated, average="macro"))
+    assert tally.accuracy() == pytest.approx(accuracy_score(*repeated))
+
+
+def test_the_calibration_bins_are_scikit_learns():
+    confidence, chance = np.random.default_rng(0).random((2, 300))
+    ours = calibration(pd.DataFrame({"class_id": True, "answer": chance < confidence, "confidence": confidence}))
+    assert_allclose(ours[["accuracy", "confidence"]].T, calibration_curve(chance < confidence, confidence, n_bins=10))
 
 
 def test_the_venom_tracks_by_hand():

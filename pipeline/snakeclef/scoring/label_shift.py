@@ -14,8 +14,10 @@ from snakeclef.scoring.observations import in_batches
 
 CANDIDATES = 20
 MULTIPLES = np.r_[0, 2.0 ** np.arange(-2, 11)].astype(np.float32)
-# The prior starts with these shares of the classes absent and as expected, and that start is worth a few classes.
+# The prior starts with these shares of the classes absent and as expected, and that start counts as a few classes.
 ABSENT, AS_EXPECTED, START_CLASSES = 0.3, 0.4, 3
+NEARNESS = np.minimum(MULTIPLES[1:], 1 / MULTIPLES[1:])  # Multiples far from 1 get the least of the rest.
+START_PRIOR = np.r_[ABSENT, (1 - ABSENT - AS_EXPECTED) * NEARNESS / NEARNESS.sum()] + AS_EXPECTED * (MULTIPLES == 1)
 ROUNDS, PRIOR_ROUNDS = 5, 20
 LEAST_REST = 1e-6
 # A model that gives a rare class a little too much in every row looks like a test that is full of it. So a class is
@@ -60,7 +62,7 @@ def adapt(candidates: Candidates, expected: np.ndarray) -> tuple[np.ndarray, np.
     log_empty = -MULTIPLES[:, None] * expected  # [multiples, classes]: a class's rows are a Poisson process
     supported = np.maximum(expected, SUPPORT * (np.bincount(classes[:, 0], minlength=len(expected)) + 1))
     log_empty[MULTIPLES[:, None] * expected > supported] = -np.inf
-    prior, damped = _starting_prior(), np.ones_like(given)
+    prior, damped = START_PRIOR, np.ones_like(given)
     for _ in range(ROUNDS):
         weighted = given * damped
         odds = (given / (weighted.sum(1, keepdims=True) - weighted + rest)).astype(np.float32)
@@ -82,17 +84,9 @@ def adapt(candidates: Candidates, expected: np.ndarray) -> tuple[np.ndarray, np.
     return adapted / (adapted.sum(1, keepdims=True) + rest), hurdle * alone / left_empty
 
 
-def _starting_prior() -> np.ndarray:
-    """[multiples]. Those far from 1 are the least likely."""
-    spread = np.minimum(MULTIPLES[1:], 1 / MULTIPLES[1:])
-    return np.asarray(
-        np.r_[ABSENT, (1 - ABSENT - AS_EXPECTED) * spread / spread.sum()] + AS_EXPECTED * (MULTIPLES == 1)
-    )
-
-
 def _fit_prior(log_likelihood: np.ndarray, prior: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Empirical Bayes, by EM: the prior [multiples], and the posterior. log_likelihood: [multiples, classes]."""
-    likelihood, start = np.exp(log_likelihood - log_likelihood.max(0)), START_CLASSES * _starting_prior()
+    likelihood, start = np.exp(log_likelihood - log_likelihood.max(0)), START_CLASSES * START_PRIOR
     for _ in range(PRIOR_ROUNDS):
         posterior = likelihood * prior[:, None]
         posterior /= posterior.sum(0)

@@ -52,12 +52,12 @@ class Gallery:
         """
         whitened_means, measures = _unit(self.means @ self.whitening), [np.empty((0, MEASURES), np.float32)]
         for start in range(0, len(features), ROWS_AT_ONCE):
-            asked = _unit(features[start : start + ROWS_AT_ONCE])
-            centred = asked - self.centre
+            queries = _unit(features[start : start + ROWS_AT_ONCE])
+            centred = queries - self.centre
             cosines = _unit(centred @ self.whitening) @ whitened_means.T
             rows, nearest = np.arange(len(centred)), cosines.argmax(1)
             distance = np.square((centred - self.means[nearest]) @ self.discriminant).mean(1)
-            neighbours = np.maximum.reduceat(asked @ self.photos.T, self.starts, axis=1)
+            neighbours = np.maximum.reduceat(queries @ self.photos.T, self.starts, axis=1)
             closest, own = neighbours.max(1), neighbours[rows, nearest]
             neighbours[rows, nearest] = -1
             measures.append(np.c_[cosines.max(1), -np.log(distance + 1e-12), own - neighbours.max(1), closest])
@@ -92,7 +92,7 @@ class Thresholds:
 def choose_thresholds(
     features: np.ndarray, labels: np.ndarray, folds: np.ndarray, fine_tuned: bool
 ) -> Thresholds | None:
-    """By leaving classes out. None where there are too few photos. A photo of fold -1 is never asked about.
+    """By leaving classes out. None where there are too few photos. A photo of fold -1 is never a query.
 
     Features that were fine-tuned on a class set it apart even when it is left out, so their threshold is strict.
     """
@@ -118,11 +118,11 @@ def choose_thresholds(
 
 def _leave_classes_out(features: np.ndarray, labels: np.ndarray, folds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The measures of known and of unseen photos. Each round's gallery lacks one fold and a tenth of the classes."""
-    classes, asked = np.random.default_rng(0).permutation(np.unique(labels)), np.unique(folds[folds >= 0])
+    classes, query_folds = np.random.default_rng(0).permutation(np.unique(labels)), np.unique(folds[folds >= 0])
     known, unseen = [np.empty((0, MEASURES))], [np.empty((0, MEASURES))]
-    for turn in range(ROUNDS if len(asked) else 0):
+    for turn in range(ROUNDS if len(query_folds) else 0):
         left_out = np.isin(labels, classes[turn::ROUNDS] if len(classes) > 2 else [])
-        in_gallery = ~left_out & (folds != asked[turn % len(asked)])
+        in_gallery = ~left_out & (folds != query_folds[turn % len(query_folds)])
         if len(np.unique(labels[in_gallery])) < 2:
             continue
         gallery = Gallery.fit(features[in_gallery], labels[in_gallery])

@@ -1,4 +1,11 @@
-"""What an observation's metadata say about its class."""
+"""Priors: what an observation's metadata say about its class, as log P(value | class).
+
+Any categorical column is a prior with no code: name it in `priors.fields`.
+
+To add another kind, such as a kernel over grid cells of coordinates, write a function like `_counted_field` that
+turns the column's counts into a `Field`, and choose it in `Prior.fit`. To map a new value to a row in another way,
+such as to the nearest cell, override `Field.rows`. Tuning, validation, the report and exports need no change.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,7 +20,7 @@ from snakeclef.scoring.smoothing import log_likelihoods
 from snakeclef.tables.reading import UNKNOWN, places
 
 EVERYWHERE = ""  # the field and value under which each class's size is counted
-LISTED = -2  # the fold of the ISO mapping's rows, which nothing holds out
+LISTED = -2  # the fold of the ISO mapping's rows, which are in every fold's prior
 WITHIN = {"country": "code"}  # SnakeCLEF's `country` is a region, and its name may recur under several codes
 # No photo outweighs a mask. Where the masks between them veto every class, those that pass the most remain.
 VETO = -200
@@ -23,7 +30,7 @@ COLUMNS = ["field", "within", "value", "class_id", "fold", "observations"]
 
 
 def count_observations(train: pd.DataFrame, fields: Sequence[str], ranges: pd.DataFrame) -> pd.DataFrame:
-    """The matrices in long form, as COLUMNS. By fold, so that one can be left out."""
+    """The counts as COLUMNS. They are by fold, so that a validation fold can be left out."""
     parts, train = [], train.drop_duplicates(list({"observation_id", "class_id", *fields}))
     for field in (EVERYWHERE, *fields):
         within = train[WITHIN[field]] if WITHIN.get(field) in fields else ""
@@ -46,18 +53,19 @@ class Field:
     matrix: np.ndarray
 
     def rows(self, table: pd.DataFrame, name: str) -> np.ndarray:
+        """[rows of the table]: the row of `matrix` for the value in the column `name`, or -1."""
         values = table[self.within] + "/" + table[name] if self.within else table[name]
         rows = self.keys.get_indexer(pd.Index(values))
         if (unseen := rows < 0).any() and len(self.keys):  # `forest` is the training table's `Forest`.
             rows[unseen] = places(values[unseen].str.lower(), self.keys.str.lower())
-        # Where most are unknown, nobody was asked, and that says nothing of the species.
+        # Where most values are unknown, the field was not recorded, which says nothing of the species.
         is_unknown = (table[name] == UNKNOWN).to_numpy()
         return np.where(is_unknown & (is_unknown.sum() > len(table) / 2), -1, rows)
 
 
 @dataclass(frozen=True)
 class Prior:
-    log_sizes: np.ndarray  # [classes]: of their observations, over the geometric mean
+    log_sizes: np.ndarray  # [classes]: the log of each one's count of observations, centred
     fields: dict[str, Field]
 
     @classmethod
@@ -69,7 +77,7 @@ class Prior:
         settings: PriorsConfig,
         without_fold: int | None = None,
     ) -> Self:
-        left_out = [without_fold] * (without_fold is not None) + [LISTED] * (not settings.iso_mapping)
+        left_out = [without_fold] if settings.iso_mapping else [without_fold, LISTED]
         counts = counts[~counts["fold"].isin(left_out)]
         counts = counts.assign(label=classes.get_indexer(pd.Index(counts["class_id"])))
         everywhere = counts[counts["field"] == EVERYWHERE]
@@ -77,11 +85,11 @@ class Prior:
         fitted = {}
         for name in fields:
             within = WITHIN[name] if settings.kind == "smoothed" and WITHIN.get(name) in fields else None
-            fitted[name] = _field(counts[counts["field"] == name], within, len(classes), settings)
+            fitted[name] = _counted_field(counts[counts["field"] == name], within, len(classes), settings)
         return cls((log_sizes - log_sizes.mean()).astype(np.float32), fitted)
 
 
-def _field(counts: pd.DataFrame, within: str | None, classes: int, settings: PriorsConfig) -> Field:
+def _counted_field(counts: pd.DataFrame, within: str | None, classes: int, settings: PriorsConfig) -> Field:
     unknown, counts = counts[counts["value"] == UNKNOWN], counts[counts["value"] != UNKNOWN]
     rows, keys = pd.factorize(counts["within"] + "/" + counts["value"] if within else counts["value"])
     if len(keys) * classes > MAX_CELLS:

@@ -19,7 +19,7 @@ class Smoothing(NamedTuple):
 
 
 class Cells(NamedTuple):
-    """For (value, class) pairs. The last three are guesses at P(value | class) that ignore the pair's own count."""
+    """For (value, class) pairs. The last three are estimates of P(value | class) that ignore the pair's own count."""
 
     seen: np.ndarray
     total: np.ndarray  # the class's observations
@@ -29,12 +29,12 @@ class Cells(NamedTuple):
     listed: np.ndarray  # where the organisers list it
 
     def likelihood(self, smoothing: Smoothing) -> np.ndarray:
-        """Pitman-Yor: a class that was seen little, or in many places, leans more on the guesses."""
-        guess = self.usual + smoothing.neighbours * (self.near - self.usual)
-        guess += smoothing.listed * np.where(np.isnan(self.listed), 0, self.listed - guess)
+        """Pitman-Yor: a class that was seen little, or in many places, leans more on the base distribution."""
+        base = self.usual + smoothing.neighbours * (self.near - self.usual)
+        base += smoothing.listed * np.where(np.isnan(self.listed), 0, self.listed - base)
         lent = smoothing.concentration + smoothing.discount * self.kinds
         kept = np.maximum(self.seen - smoothing.discount, 0)
-        return np.asarray((kept + lent * guess) / (self.total + smoothing.concentration))
+        return np.asarray((kept + lent * base) / (self.total + smoothing.concentration))
 
 
 def log_likelihoods(counts: np.ndarray, listed: np.ndarray, regions: np.ndarray) -> np.ndarray:
@@ -68,7 +68,7 @@ def _cells(counts: np.ndarray, listed: np.ndarray, usual: np.ndarray) -> Cells:
 
 
 def _best_smoothing(parts: list[Cells]) -> Smoothing:
-    """The one that best foretells each counted observation from the others of its class."""
+    """The one with the highest leave-one-out likelihood of the counted observations."""
     seen = [[column[(cells.seen > 0) & (cells.total > 1)] for column in cells] for cells in parts]
     columns = [np.concatenate(pieces) for pieces in zip(*seen, strict=True)]
     cells = Cells(*(column[:: 1 + len(column) // MOST_CELLS] for column in columns))
@@ -78,9 +78,9 @@ def _best_smoothing(parts: list[Cells]) -> Smoothing:
     # The neighbours never include a class's own value, so they may not outweigh the one place where it was seen.
     choices = [one for one in choices if not one.neighbours or one.concentration + 2 * one.discount <= 1]
 
-    def evidence(choice: Smoothing) -> float:
+    def log_posterior(choice: Smoothing) -> float:
         # A few observations that all agree do not show that there is no exception.
-        doubt = abs(np.log(choice.concentration / Smoothing().concentration))
-        return float(cells.seen @ np.log(others.likelihood(choice)) - doubt)
+        penalty = abs(np.log(choice.concentration / Smoothing().concentration))
+        return float(cells.seen @ np.log(others.likelihood(choice)) - penalty)
 
-    return max(choices, key=evidence)
+    return max(choices, key=log_posterior)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -39,30 +38,28 @@ def open_external(name: str, path: Path, dataset: Dataset, max_absent: float) ->
 
 
 def open_stored(member: str, path: Path, classes: pd.Index) -> Source:
-    return _source(member, path, read_keys(path)["file_path"], partial(_blocks, path, classes))
+    return _source(member, path, read_keys(path)["file_path"], lambda: _blocks(path, classes))
 
 
 def _blocks(path: Path, classes: pd.Index) -> Iterator[np.ndarray]:
     return (scores for _, scores in read_scores(path, classes))
 
 
-def _source(member: str, path: Path, file_paths: pd.Series, blocks: Callable[[], Iterator[np.ndarray]]) -> Source:
-    return Source(member, pd.Index(file_paths), lambda: _sound_logits(path, file_paths, blocks()))
-
-
-def _sound_logits(path: Path, file_paths: pd.Series, blocks: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
-    """The next block is read while this one is used."""
-
-    def read(first: int) -> np.ndarray | None:
+def _source(member: str, path: Path, file_paths: pd.Series, open_blocks: Callable[[], Iterator[np.ndarray]]) -> Source:
+    def read(blocks: Iterator[np.ndarray], first: int) -> np.ndarray | None:
         logits = next(blocks, None)
-        if logits is not None and not (sound := np.isfinite(logits.max(1))).all():
-            photo = file_paths.iloc[first + int(sound.argmin())]
+        if logits is not None and not (is_finite := np.isfinite(logits.max(1))).all():
+            photo = file_paths.iloc[first + int(is_finite.argmin())]
             raise InputError(f"{path}: the scores of {photo} are empty or not finite.")
         return logits
 
-    with ThreadPoolExecutor(1) as reader:
-        done, coming = 0, reader.submit(read, 0)
-        while (logits := coming.result()) is not None:
-            done += len(logits)
-            coming = reader.submit(read, done)
-            yield logits
+    def prefetched() -> Iterator[np.ndarray]:
+        with ThreadPoolExecutor(1) as reader:
+            blocks, done = open_blocks(), 0
+            coming = reader.submit(read, blocks, done)
+            while (logits := coming.result()) is not None:
+                done += len(logits)
+                coming = reader.submit(read, blocks, done)
+                yield logits
+
+    return Source(member, pd.Index(file_paths), prefetched)

@@ -137,7 +137,8 @@ def _tune_on(rows: _Shortlists, defaults: PostProcessing) -> PostProcessing:
 
 
 def _fit_temperature(logits: np.ndarray, is_target: np.ndarray) -> float:
-    """Temperature scaling. scikit-learn's has no prior for few rows, and takes 1.8 s a fit where this takes 0.01 s."""
+    """Temperature scaling. scikit-learn's has no prior for few rows, and takes 1.8 s on 12,500 x 1,572 logits, where
+    this takes 0.01 s on their shortlists."""
 
     def objective(log_temperature: np.ndarray) -> tuple[float, np.ndarray]:
         scores = logits * np.exp(-log_temperature, dtype=np.float32)
