@@ -12,7 +12,7 @@ import pytest
 from sklearn.metrics import f1_score, precision_recall_fscore_support
 
 from helpers import as_2023, member_settings, photos, read_text_table
-from snakeclef.reporting.page import report_page
+from snakeclef.reporting.pages import report_page
 
 HOSTILE = "<script>document.title='ran'</script><img src=x onerror=alert(1)>"
 # Run inside the page, by a copy that has lost the policy which would forbid it.

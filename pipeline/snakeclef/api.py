@@ -33,10 +33,7 @@ def run(
     from snakeclef.pipeline import Pipeline
     from snakeclef.runtime.context import open_context
 
-    stages = [redo] if isinstance(redo, str) else redo
-    context = open_context(
-        Path(data) if data else None, str(recipe) if recipe else None, Path(out), as_overrides(set), stages
-    )
+    context = open_context(data, recipe, out, as_overrides(set), [redo] if isinstance(redo, str) else redo)
     pipeline = Pipeline(context)
     pipeline.run()
     if export:

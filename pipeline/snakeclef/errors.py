@@ -22,9 +22,7 @@ class Stopped(RunError):
 
 class OutOfGpuMemory(RunError):
     def __init__(self) -> None:
-        super().__init__(
-            "A GPU ran out of memory. The same command goes on from the checkpoint, with a smaller micro-batch."
-        )
+        super().__init__("A GPU ran out of memory. The same command resumes, with a smaller micro-batch.")
 
 
 class Reported(RunError):

@@ -19,8 +19,8 @@ def run_on_every_gpu(method: Callable[[Any], None], stage: TrainStage | PredictS
     """Return whether there was anything to do."""
     name = method.__name__
     stage.check_inputs()
-    if is_first_rank():
-        _mark_for_redo(stage, [job for job in stage.jobs if context.redoes(name, job.member)])
+    if is_first_rank() and (to_redo := [job for job in stage.jobs if context.redoes(name, job.member)]):
+        _mark_for_redo(name, to_redo)
     wait_for_all_ranks()
     has_work = bool(stage.pending)
     wait_for_all_ranks()
@@ -30,7 +30,7 @@ def run_on_every_gpu(method: Callable[[Any], None], stage: TrainStage | PredictS
         return True
     if has_work:
         method(stage)
-    if older := [job.name for job in stage.jobs if stage.outputs(job)[-1].state() == "code changed"]:
+    if older := [job.name for job in stage.jobs if job.result_of(name).state() == "code changed"]:
         say(f"{name}: out of date, made by code that has since changed: {some(older)}. Kept; --redo {name} renews.")
     return has_work
 
@@ -42,14 +42,12 @@ def wait_for_all_ranks() -> None:
         join_world().barrier()
 
 
-def _mark_for_redo(stage: TrainStage | PredictStage, jobs: list[FoldJob]) -> None:
+def _mark_for_redo(stage: str, jobs: list[FoldJob]) -> None:
     """Unless the same --redo was begun before by the same code, and then it goes on where it was."""
-    if not jobs:
-        return
     request = fingerprint(source_digest(costly=True), [job.name for job in jobs])
-    marks = [output.redo_mark for job in jobs for output in stage.outputs(job)]
+    marks = [made.redo_mark for job in jobs for made in (job.outputs.values() if stage == "train" else [job.scores])]
     if not any(mark.exists() and mark.read_text() == request for mark in marks):
-        for job in jobs if isinstance(stage, TrainStage) else ():
+        for job in jobs if stage == "train" else ():
             job.checkpoint.unlink(missing_ok=True)
         for mark in marks:
             write_text(mark, request)

@@ -49,7 +49,15 @@ class Pipeline:
         """Return whether it had anything to do."""
         if name in GPU_STAGES:
             return run_on_every_gpu(METHODS[name], getattr(self, name), self.context)
-        return is_first_rank() and bool(METHODS[name](getattr(self, name)))
+        if not is_first_rank() or (name == "folds" and self.context.recipe.folds.file):
+            return False
+        if name == "prepare":  # Its key is known only once it has checked the photos.
+            return prepare(self.prepare)
+        if name == "ensemble":
+            self.ensemble.check_inputs()
+        if is_stale := self.context.redoes(name) or not getattr(self, name).output.is_usable():
+            METHODS[name](getattr(self, name))
+        return is_stale
 
     @cached_property
     def prepare(self) -> PrepareStage:
@@ -75,15 +83,13 @@ class Pipeline:
 
     @cached_property
     def priors(self) -> PriorsStage:
-        fields, ranges = self.prepare.prior_fields, self.dataset.ranges
-        return PriorsStage(self.folds.train, fields, ranges, self.results, self.context.redoes("priors"))
+        return PriorsStage(self.folds.train, self.prepare.prior_fields, self.dataset.ranges, self.results)
 
     @cached_property
     def ensemble(self) -> EnsembleStage:
         return EnsembleStage(
             self.context.recipe, self.members, self.jobs, self.dataset, self.prepare.output.key, self.folds.train,
-            self.priors.fields, self.priors.output, self.prepare.venomous, self.results,
-            self.context.validation_only, self.context.redoes("ensemble"),
+            self.priors.fields, self.priors.output, self.prepare.venomous, self.results, self.context.validation_only,
         )  # fmt: skip
 
     @cached_property
@@ -101,8 +107,7 @@ class Pipeline:
             context.name, context.recipe, context.is_synthetic, self.dataset, self.folds.train, self.jobs,
             self.left_out, outputs,
         )  # fmt: skip
-        submissions = context.workspace.submissions
-        return SubmitStage(report, self.prepare.names.name, submissions, self.results, context.redoes("submit"))
+        return SubmitStage(report, self.prepare.names.name, context.workspace.submissions, self.results)
 
     @property
     def dataset(self) -> Dataset:

@@ -8,7 +8,6 @@ import re
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -19,42 +18,17 @@ from snakeclef.errors import InputError
 Location = str | os.PathLike[str]
 
 
-@dataclass(frozen=True)
 class Workspace:
-    root: Path
-
-    @property
-    def folds(self) -> Path:
-        return self.root / "folds"
-
-    @property
-    def submissions(self) -> Path:
-        return self.root / "submissions"
-
-    @property
-    def runs(self) -> Path:
-        return self.root / "runs"
-
-    @property
-    def audits(self) -> Path:
-        return self.runs / "audits"
-
-    @property
-    def models(self) -> Path:
-        return self.runs / "models"
-
-    @property
-    def recipes(self) -> Path:
-        return self.runs / "recipes"
-
-    @property
-    def synthetic(self) -> Path:
-        return self.runs / "synthetic"
-
-    @property
-    def cache(self) -> Path:
-        """What is cheaper to keep than to make again, but never needed."""
-        return self.runs / "cache"
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.folds = root / "folds"
+        self.submissions = root / "submissions"
+        self.runs = root / "runs"
+        self.audits = self.runs / "audits"
+        self.models = self.runs / "models"
+        self.recipes = self.runs / "recipes"
+        self.synthetic = self.runs / "synthetic"
+        self.cache = self.runs / "cache"  # It is cheaper to keep than to make again, but never needed.
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -63,16 +37,12 @@ class Workspace:
             self.runs.mkdir(parents=True, exist_ok=True)
             handle = (self.runs / ".lock").open("w")
         except OSError as error:
-            raise InputError(
-                f"Cannot write to {self.root} ({error.strerror}). Name another folder with --out."
-            ) from None
+            raise InputError(f"Cannot write to {self.root} ({error.strerror}). Name another with --out.") from None
         with handle:
             try:
                 fcntl.lockf(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except (BlockingIOError, PermissionError):
-                raise InputError(
-                    f"Another run is working in {self.root}. Wait for it, or name another folder with --out."
-                ) from None
+                raise InputError(f"Another run is working in {self.root}. Wait, or name another --out.") from None
             except OSError:
                 pass  # Some cluster file systems have no locks.
             yield

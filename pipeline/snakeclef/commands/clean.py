@@ -12,20 +12,17 @@ from snakeclef.workspace import Workspace, size_on_disk
 
 KEY = "[0-9a-f]{16}"
 MODEL_NAME = r"\w[\w-]*-(?:all|fold\d+)-[0-9a-f]{10}"
+MODEL, MANIFEST = f"models/{MODEL_NAME}", r"manifest\.(json|redo)"
 # The paths of our files below runs/, one level of folders down.
-OUR_FILES = re.compile(
-    "|".join(
-        [
-            rf"cache/(features-{KEY}/{KEY}\.npy|shrunk-\d+-{KEY}/\d+\.arrow|digests/{KEY})",
-            rf"models/{MODEL_NAME}/((weights|first-head)\.(safetensors|manifest\.(json|redo))|checkpoint\.pt|metrics\.jsonl)",
-            rf"models/{MODEL_NAME}/(start\.digest|features/{KEY}\.npy|out-of-memory/{KEY})",
-            rf"models/{MODEL_NAME}/scores-\w+/(logits[\w-]*|guesses|\.?views[\w-]*/\d+)\.(parquet|manifest\.(json|redo))",
-            r"recipes/[^/]+/((recipe|\w+\.manifest)\.(json|redo)|(priors|test|held_out)\.parquet)",
-            rf"audits/[^/]+/(audit(\.manifest)?\.json|problems\.csv|\w+-{KEY}\.parquet)",
-            r"synthetic/(SnakeCLEF2022-.+|answers\.csv)",
-            r".+/\.([^/]+\.(partial|digest)|DS_Store)",
-        ]
-    )
+OUR_FILES = (
+    rf"cache/(features-{KEY}/{KEY}\.npy|shrunk-\d+-{KEY}/\d+\.arrow|digests/{KEY})",
+    rf"{MODEL}/((weights|first-head)\.(safetensors|{MANIFEST})|checkpoint\.pt|metrics\.jsonl)",
+    rf"{MODEL}/(start\.digest|features/{KEY}\.npy|out-of-memory/{KEY})",
+    rf"{MODEL}/scores-\w+/(logits[\w-]*|guesses|\.?views[\w-]*/\d+)\.(parquet|{MANIFEST})",
+    rf"recipes/[^/]+/(recipe\.json|\w+\.{MANIFEST}|(priors|test|held_out)\.parquet)",
+    rf"audits/[^/]+/(audit(\.manifest)?\.json|problems\.csv|\w+-{KEY}\.parquet)",
+    r"synthetic/(SnakeCLEF2022-.+|answers\.csv)",
+    r".+/\.([^/]+\.(partial|digest)|DS_Store)",
 )
 
 
@@ -76,7 +73,7 @@ def _is_ours(folder: Path, workspace: Workspace) -> bool:
     if not folder.is_dir() or folder.is_symlink():
         return False
     files = [path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir()]
-    if not all(OUR_FILES.fullmatch(path.relative_to(workspace.runs).as_posix()) for path in files):
+    if not all(re.fullmatch("|".join(OUR_FILES), path.relative_to(workspace.runs).as_posix()) for path in files):
         return False
     formats = {_format(path) for path in files if path.name.endswith((".manifest.json", "recipe.json"))}
     return formats <= {FORMAT, None} and _has_readable_checkpoint(folder)

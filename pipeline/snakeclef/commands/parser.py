@@ -162,17 +162,13 @@ def create_parser() -> argparse.ArgumentParser:
 
     identify = commands.add_parser("identify", help="name the species in photos, with an exported model")
     identify.add_argument("model", type=Path, metavar="MODEL", help="an exported folder")
-    identify.add_argument(
-        "photos", type=Path, nargs="+", metavar="PHOTO", help="one observation's photos, or a folder, or a test table"
-    )
+    identify.add_argument("photos", type=Path, nargs="+", metavar="PHOTO", help="of one animal; or a folder, or a CSV")
     for name, meaning in USUAL_FIELDS.items():
         identify.add_argument(f"--{name}", help=meaning)
     identify.add_argument("--field", action="append", default=[], metavar="NAME=VALUE", help="any other metadata")
     identify.add_argument("--json", action="store_true", help="print the result as JSON")
     identify.add_argument("--out", type=Path, metavar="FILE", help="for a folder or table (default: predictions.csv)")
-    identify.add_argument(
-        "--photos", dest="photo_folder", type=Path, metavar="DIR", help="holds a table's photos (default: its folder)"
-    )
+    identify.add_argument("--photos", dest="photo_folder", type=Path, metavar="DIR", help="holds a table's photos")
     identify.add_argument("--minutes", type=float, metavar="N", help="finish a folder or table within this time")
     identify.set_defaults(action=_identify)
 

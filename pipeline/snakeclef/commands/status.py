@@ -50,5 +50,5 @@ def _job_state(job: FoldJob, stage: str) -> str:
         return "fine-tuned, and its classifier is yet to be retrained"
     if stage == "train" and job.pending_steps() and (metrics := job.metrics()):
         return f"begun, last seen at epoch {metrics[-1]['epoch']:.1f} of {job.config.training.epochs}"
-    state = (job.weights if stage == "train" else job.scores).state()
+    state = job.result_of(stage).state()
     return f"out of date: the code has changed. Kept; --redo {stage} renews" if state == "code changed" else state

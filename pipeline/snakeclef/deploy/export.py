@@ -15,7 +15,7 @@ from snakeclef.deploy.bundle import CARD, COUNTS, DESCRIPTION, EXPORT_FORMAT, GA
 from snakeclef.deploy.gallery import write_gallery
 from snakeclef.errors import InputError
 from snakeclef.pipeline import Pipeline
-from snakeclef.reporting.model_card import model_card
+from snakeclef.reporting.pages import model_card
 from snakeclef.runtime.job import LOCAL_FOLDER, FoldJob
 from snakeclef.scoring.ablation import subsets
 from snakeclef.scoring.analysis import least_sure_confidence

@@ -33,8 +33,10 @@ def print_candidates(identifier: Identifier, query: Query, as_json: bool) -> Non
         say(f"{_percent(probability):>9}  {name}" + (f" (class {class_id})" if name != class_id else ""))
     if not facts["calibrated"]:
         say("These probabilities are not calibrated: the model was not tuned on validation photos.")
-    if "medically_important" in facts:
-        say(_venom_line(facts["medically_important"]))
+    if facts.get("medically_important", 0) > ALARM:
+        say(f"Chance of a medically important or unknown species: {_percent(facts['medically_important'])}")
+    elif "medically_important" in facts:  # The line may raise the alarm and never lower it, so it has no number.
+        say("A medically important species is not ruled out.")
     return say(str(facts["caution"]))
 
 
@@ -48,7 +50,11 @@ def write_predictions(
     details = out.with_name(f"{out.stem}-details.csv")
     if source.resolve() in (out.resolve(), details.resolve()):
         raise InputError(f"{out} would replace the table that is read. Name another file with --out.")
-    _refuse_to_replace([out, details], _digests_file(out))
+    digests = out.with_name(f".{out.name}.digests")  # Of the files that identify last wrote under this name.
+    ours = digests.read_text().split() if digests.exists() else []
+    for path in (out, details):
+        if path.exists() and (path.is_dir() or file_digest(path) not in ours):
+            raise InputError(f"{path} is there, and is not as identify wrote it. Name another --out, or delete it.")
     make_folder(out.parent)
 
     def write(predictions: pd.DataFrame) -> None:
@@ -57,36 +63,12 @@ def write_predictions(
         else:  # A submission's cells must stay exactly as they are.
             write_answers(out, form, predictions.set_index("observation_id")["class_id"].to_frame(form.header[1]))
         write_for_people(details, predictions)
-        write_text(_digests_file(out), f"{file_digest(out)} {file_digest(details)}\n")
+        write_text(digests, f"{file_digest(out)} {file_digest(details)}\n")
 
-    predictions = identifier.predict_all(query, until, write)
-    facts = {
-        "predictions": str(out),
-        "details": str(details),
-        "rows": len(form.ids),
-        "sure": int(predictions["sure"].sum()),
-    }
+    sure = int(identifier.predict_all(query, until, write)["sure"].sum())
+    facts = {"predictions": str(out), "details": str(details), "rows": len(form.ids), "sure": sure}
     text = "Wrote {rows:,} predictions to {predictions}. {sure:,} are sure; names and probabilities are in {details}."
     say(json.dumps(facts) if as_json else text.format(**facts))
-
-
-def _venom_line(chance: float) -> str:
-    """It may raise the alarm and never lower it, so a low chance is not printed."""
-    if chance > ALARM:
-        return f"Chance of a medically important or unknown species: {_percent(chance)}"
-    return "A medically important species is not ruled out."
-
-
-def _digests_file(out: Path) -> Path:
-    """It lists the digests of the files that identify last wrote under this name."""
-    return out.with_name(f".{out.name}.digests")
-
-
-def _refuse_to_replace(paths: list[Path], digests_file: Path) -> None:
-    ours = digests_file.read_text().split() if digests_file.exists() else []
-    for path in paths:
-        if path.exists() and (path.is_dir() or file_digest(path) not in ours):
-            raise InputError(f"{path} is there, and is not as identify wrote it. Name another --out, or delete it.")
 
 
 def _percent(probability: float) -> str:

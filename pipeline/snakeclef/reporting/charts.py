@@ -11,7 +11,7 @@ WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 440, 260, 48, 14, 10, 42
 class Axis:
     label: str
     ticks: Sequence[float]
-    logarithmic: bool = False
+    is_log: bool = False
 
     @classmethod
     def covering(cls, label: str, values: Sequence[float]) -> "Axis":
@@ -23,7 +23,7 @@ class Axis:
 
     def share(self, value: float) -> float:
         values = self.ticks[0], value, self.ticks[-1]
-        low, here, high = map(math.log, values) if self.logarithmic else values
+        low, here, high = map(math.log, values) if self.is_log else values
         return (here - low) / (high - low)
 
 

@@ -45,6 +45,7 @@ def report(run: ReportInputs, species_file: str) -> tuple[dict[str, Any], pd.Dat
     validation = validation[validation["members"] == len(run.recipe.members) - len(run.left_out)]
     scored, photos = (validation, run.train) if len(validation) else (labelled, run.dataset.test)
     species = _species(run, scored)
+    seconds = {stage: [made.manifest().get("seconds", 0) for made in run.outputs[stage]] for stage in run.outputs}
     facts = {
         "format": FORMAT,
         "recipe": run.name,
@@ -57,10 +58,7 @@ def report(run: ReportInputs, species_file: str) -> tuple[dict[str, Any], pd.Dat
             **_scores(labelled["class_id"], labelled["answer"]),
         },
         "analysis": _analysis(run, scored, photos, species) | {"species_file": species_file} if len(scored) else None,
-        "seconds": {
-            stage: round(sum(made.manifest().get("seconds", 0) for made in outputs), 2)
-            for stage, outputs in run.outputs.items()
-        },
+        "seconds": {stage: round(sum(theirs), 2) for stage, theirs in seconds.items()},
         "models": [_model(job) for job in run.jobs],
         "members_left_out": run.left_out,
         "data": json.loads(run.outputs["prepare"][0].files[0].read_bytes()),

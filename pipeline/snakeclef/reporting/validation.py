@@ -55,7 +55,5 @@ def describe_scores(scores: dict[str, Any]) -> str:
 
 
 def describe_tracks(scores: dict[str, Any]) -> str:
-    text = (
-        "  SnakeCLEF's venom metrics: Track 1 {track1} of 100 (higher is better); Track 2 {track2:,} (lower is better)"
-    )
+    text = "  Venom metrics: Track 1 is {track1} of 100 (higher is better), and Track 2 {track2:,} (lower is better)"
     return text.format(**scores)

@@ -14,7 +14,7 @@ from snakeclef.runtime.host import visible_gpus
 from snakeclef.stopping import Stop
 from snakeclef.tables.data_folder import holds_anything, survey
 from snakeclef.tables.layouts.snakeclef import is_full_download
-from snakeclef.workspace import Workspace
+from snakeclef.workspace import Location, Workspace
 
 DEFAULT_DATA = Path("data")
 STAGE_NAMES = ("prepare", "folds", "train", "predict", "priors", "ensemble", "submit")
@@ -44,20 +44,20 @@ class Context:
 
 
 def open_context(
-    data: Path | None = None, recipe: str | None = None, out: Path = Path(),
+    data: Location | None = None, recipe: Location | None = None, out: Location = ".",
     overrides: Sequence[str] = (), redo: Sequence[str] = (),
 ) -> Context:  # fmt: skip
-    path = recipe_path(recipe or default_recipe(data))
-    settings, workspace = load_recipe(path, overrides), Workspace(out)
+    folder = Path(data) if data else None
+    path = recipe_path(str(recipe or default_recipe(folder)))
+    settings, workspace = load_recipe(path, overrides), Workspace(Path(out))
     flags = [f"--recipe={path}", f"--out={out}", *(f"--set={override}" for override in overrides)]
-    if data is not None:
-        flags.append(f"--data={data}")
-    data = data or (workspace.synthetic if settings.data.synthetic else DEFAULT_DATA)
+    if folder:
+        flags.append(f"--data={folder}")
+    folder = folder or (workspace.synthetic if settings.data.synthetic else DEFAULT_DATA)
     limit = settings.hardware.limit_minutes
     stop = Stop(float(os.environ.get(STARTED, time.time())) + 60 * limit) if limit else Stop()
-    return Context(
-        path.stem, settings, data, workspace, tuple(flags), stop, tuple(_redo(word, settings) for word in redo)
-    )
+    to_redo = tuple(_redo(word, settings) for word in redo)
+    return Context(path.stem, settings, folder, workspace, tuple(flags), stop, to_redo)
 
 
 def default_recipe(data: Path | None) -> str:

@@ -69,12 +69,10 @@ class FoldJob:
         if self.config.model.backbone.startswith(LOCAL_FOLDER):
             folder = Path(self.config.model.backbone.removeprefix(LOCAL_FOLDER))
             files += sorted(path for path in folder.glob("*") if path.suffix in BACKBONE_ENDINGS)
-        if self.config.start.weights:
-            if not self.config.start.weights.is_file():
-                raise InputError(
-                    f"members.{self.member}.weights names {self.config.start.weights}, which is not a file."
-                )
-            files.append(self.config.start.weights)
+        if checkpoint := self.config.start.weights:
+            if not checkpoint.is_file():
+                raise InputError(f"members.{self.member}.weights names {checkpoint}, which is not a file.")
+            files.append(checkpoint)
         return files
 
     @cached_property
@@ -167,6 +165,9 @@ class FoldJob:
         name = "logits" if heads == "all" else f"logits-{heads}"
         files = folder / f"{name}.parquet", folder / "guesses.parquet"
         return Artifact(folder / f"{name}.manifest.json", key, files, costly=True)
+
+    def result_of(self, stage: str) -> Artifact:
+        return self.weights if stage == "train" else self.scores
 
     def is_predicted(self) -> bool:
         return not self.pending_steps() and self.scores.is_usable()

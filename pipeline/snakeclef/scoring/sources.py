@@ -8,11 +8,16 @@ import numpy as np
 import pandas as pd
 
 from snakeclef.errors import InputError
-from snakeclef.scoring.observations import Source
+from snakeclef.scoring.observations import TEST, Observations, Source
 from snakeclef.tables.columns import places
 from snakeclef.tables.dataset import Dataset
 from snakeclef.tables.external import CSV_ENDINGS, as_logits, read_csv_scores
 from snakeclef.tables.scores import check_columns, read_keys, read_scores
+
+LEAST_PHOTOS = 30
+SUSPECT_ACCURACY = 0.97
+# Out of fold, about LOW_SHARE of the test photos have a smaller lead than that share of the labelled ones.
+LOW_SHARE, MOST_LOW_IN_TEST = 0.1, 0.45
 
 
 def open_external(name: str, path: Path, dataset: Dataset, max_absent: float) -> Source:
@@ -35,6 +40,23 @@ def open_external(name: str, path: Path, dataset: Dataset, max_absent: float) ->
             "Write file_path just so."
         )
     return source
+
+
+def refuse_in_sample(path: Path, observations: Observations, member: str, predicted: np.ndarray) -> None:
+    """Predictions by a model that trained on the labelled photos would take all the weight. predicted: [photos]."""
+    is_test, is_right = observations.photos["fold"].to_numpy() == TEST, predicted == observations.photos["label"]
+    labelled, test = (predicted >= 0) & ~is_test, (predicted >= 0) & is_test
+    if min(labelled.sum(), test.sum()) < LEAST_PHOTOS or is_right[labelled].mean() < SUSPECT_ACCURACY:
+        return
+    leads = np.zeros(len(predicted))
+    for rows, logits in observations.logits(member):
+        second, best = np.partition(logits, -2)[:, -2:].T
+        leads[rows] = np.minimum(best - second, 1e4)
+    if np.mean(leads[test] < np.quantile(leads[labelled], LOW_SHARE)) > MOST_LOW_IN_TEST:
+        raise InputError(
+            f"{path} is nearly always right on the labelled photos, and far less sure of the test photos, "
+            "as a model is that trained on them. Give out-of-fold predictions, or only the test photos' rows."
+        )
 
 
 def open_stored(member: str, path: Path, classes: pd.Index) -> Source:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -18,10 +18,9 @@ from snakeclef.reporting.validation import describe_scores, validation_scores
 from snakeclef.runtime.job import FoldJob
 from snakeclef.scoring.decisions import PostProcessing, Rule
 from snakeclef.scoring.ensemble import Ensemble, combine
-from snakeclef.scoring.leakage import looks_in_sample
 from snakeclef.scoring.observations import TEST, Observations
 from snakeclef.scoring.priors import Prior
-from snakeclef.scoring.sources import open_external, open_stored
+from snakeclef.scoring.sources import open_external, open_stored, refuse_in_sample
 from snakeclef.scoring.tuning import draw_sample, fit_post_processing
 from snakeclef.tables.columns import places
 from snakeclef.tables.dataset import Dataset, table_digest
@@ -42,7 +41,6 @@ class EnsembleStage:
     venomous: np.ndarray | None
     folder: Path
     validation_only: bool
-    redo: bool
 
     @cached_property
     def output(self) -> Artifact:
@@ -66,12 +64,15 @@ class EnsembleStage:
     def rule(self) -> Rule:
         return Rule(self.recipe.decisions.objective, self.venomous)
 
+    def check_inputs(self) -> None:
+        if missing := [job.name for job in self.jobs if not job.is_predicted()]:
+            raise InputError(f"Not predicted with these settings: {some(missing)}. Run train and predict first.")
+
     def observations(self, counts: pd.DataFrame) -> Observations:
         """The labelled photos that have an out-of-fold prediction, and every test photo."""
         dataset, max_absent = self.dataset, self.recipe.data.max_bad_photos
-        sources = [
-            open_stored(job.member, job.scores.files[0], job.classes) for job in self.jobs if len(job.to_predict)
-        ]
+        jobs = [job for job in self.jobs if len(job.to_predict)]
+        sources = [open_stored(job.member, job.scores.files[0], job.classes) for job in jobs]
         sources += [open_external(name, path, dataset, max_absent) for name, path in self.external.items()]
         is_predicted = np.zeros(len(self.scored), bool)
         for source in sources:
@@ -82,23 +83,15 @@ class EnsembleStage:
         return Observations(photos, sources, self.priors_by_fold(counts, photos))
 
     def priors_by_fold(self, counts: pd.DataFrame, photos: pd.DataFrame) -> dict[int, Prior]:
-        return {
-            fold: Prior.fit(
-                counts, self.dataset.classes, self.fields, self.recipe.priors, None if fold == TEST else fold
-            )
-            for fold in sorted({TEST, *photos["fold"].unique().tolist()})
-        }
+        fit = partial(Prior.fit, counts, self.dataset.classes, self.fields, self.recipe.priors)
+        return {fold: fit(None if fold == TEST else fold) for fold in sorted({TEST, *photos["fold"].unique().tolist()})}
 
     def post_processing(self, sample: Observations | None) -> list[PostProcessing]:
         class_sizes = {job.member: job.class_sizes[job.class_sizes > 0] for job in self.jobs}
         return fit_post_processing(sample, self.recipe, self.members, self.fields, class_sizes)
 
 
-def ensemble(stage: EnsembleStage) -> bool:
-    if missing := [job.name for job in stage.jobs if not job.is_predicted()]:
-        raise InputError(f"No predictions for these settings and photos: {some(missing)}. Run train and predict first.")
-    if not stage.redo and stage.output.is_usable():
-        return False
+def ensemble(stage: EnsembleStage) -> None:
     with stage.output.making() as manifest, ThreadPoolExecutor() as pool:
         # Join the members' logits to the photos, and smooth the counts into a prior for each fold.
         observations = stage.observations(read_small_table(stage.counts.files[0]))
@@ -111,7 +104,8 @@ def ensemble(stage: EnsembleStage) -> bool:
 
         # Average over members and photos, apply the priors, and choose each class by the objective.
         result = combine(observations, post_processing, stage.rule)
-        _refuse_in_sample_predictions(stage.external, observations, result)
+        for name, path in stage.external.items():
+            refuse_in_sample(path, observations, name, result.photo_predictions[name])
 
         # Writing waits for the disk and scoring does not, so they overlap.
         classes, is_test = stage.dataset.classes, result.table["fold"] == TEST
@@ -123,17 +117,6 @@ def ensemble(stage: EnsembleStage) -> bool:
         for file in written:
             file.result()
     say(describe_scores(manifest["held_out"]))
-    return True
-
-
-def _refuse_in_sample_predictions(external: dict[str, Path], observations: Observations, result: Ensemble) -> None:
-    """They would take all the weight, and make the validation score a training score."""
-    for name, path in external.items():
-        if looks_in_sample(observations, name, result.photo_predictions[name]):
-            raise InputError(
-                f"{path} is nearly always right on the labelled photos, and far less sure of the test photos, "
-                "as a model is that trained on them. Give out-of-fold predictions, or only the test photos' rows."
-            )
 
 
 def _blocks(result: Ensemble, classes: pd.Index, test: bool) -> Iterator[Block]:
@@ -149,11 +132,6 @@ def _blocks(result: Ensemble, classes: pd.Index, test: bool) -> Iterator[Block]:
 
 def _stamp(scores: Path) -> object:
     """External predictions can be gigabytes, so only a small file is known by its content."""
-    if not scores.is_file():
-        return None
-    status = scores.stat()
-    return (
-        file_digest(scores)
-        if status.st_size < REHASH_BYTES
-        else (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-    )
+    if scores.is_file() and (status := scores.stat()).st_size > REHASH_BYTES:
+        return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return scores.is_file() and file_digest(scores)

@@ -22,9 +22,7 @@ from snakeclef.tables.scores import read_small_table, write_table
 from snakeclef.workspace import file_name
 
 # The history has every photo that ever had a fold. A photo that was never opened has the digest "".
-NO_HISTORY = pd.DataFrame({"file_path": [], "digest": [], "fold": []}).astype(
-    {"file_path": str, "digest": str, "fold": int}
-)
+NO_HISTORY = pd.DataFrame(columns=["file_path", "digest", "fold"], dtype=str).astype({"fold": int})
 
 
 @dataclass(frozen=True)
@@ -64,10 +62,8 @@ class FoldsStage:
         return train[train["usable"]]
 
 
-def folds(stage: FoldsStage) -> bool:
+def folds(stage: FoldsStage) -> None:
     path, train, settings = stage.file, stage.dataset.train, stage.settings
-    if settings.file or (not stage.redo and stage.output.is_usable()):
-        return False
     history = NO_HISTORY if stage.redo else _read_history(stage)
     opened = (train["short_side"] > 0).to_numpy()
     photos = train[["file_path"]].assign(digest=train["digest"].where(opened, ""))
@@ -94,7 +90,6 @@ def folds(stage: FoldsStage) -> bool:
     say(f"Folds: {sizes} photos, and {always.sum():,} that always train, in {path}")
     if moved := int(((earlier != NEW) & (earlier != assigned)).sum()):
         say(f"  {moved:,} photos changed fold, to keep a group together or a class in training")
-    return True
 
 
 def _read_history(stage: FoldsStage) -> pd.DataFrame:

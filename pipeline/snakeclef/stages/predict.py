@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from snakeclef.artifacts import Artifact, source_digest
+from snakeclef.artifacts import source_digest
 from snakeclef.config.recipe import HardwareConfig
 from snakeclef.console import duration, say, some
 from snakeclef.errors import InputError
@@ -23,10 +23,6 @@ class PredictStage:
     jobs: list[FoldJob]
     hardware: HardwareConfig
     stop: Stop
-
-    @staticmethod
-    def outputs(job: FoldJob) -> list[Artifact]:
-        return [job.scores]
 
     @property
     def pending(self) -> list[FoldJob]:

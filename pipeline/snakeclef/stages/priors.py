@@ -20,7 +20,6 @@ class PriorsStage:
     fields: list[str]
     ranges: pd.DataFrame
     folder: Path
-    redo: bool
 
     @cached_property
     def output(self) -> Artifact:
@@ -29,13 +28,10 @@ class PriorsStage:
         return Artifact(self.folder / "priors.manifest.json", key, (self.folder / "priors.parquet",))
 
 
-def priors(stage: PriorsStage) -> bool:
-    if not stage.redo and stage.output.is_usable():
-        return False
+def priors(stage: PriorsStage) -> None:
     with stage.output.making():
         # By fold, so that a validation observation gets a prior that has not counted it.
         counts = count_observations(stage.train, stage.fields, stage.ranges)
         write_table(stage.output.files[0], counts)
     values = counts[counts["value"] != UNKNOWN].groupby("field")["value"].nunique()
     say("Priors: " + (", ".join(f"{field} ({values.get(field, 0):,} values)" for field in stage.fields) or "none"))
-    return True

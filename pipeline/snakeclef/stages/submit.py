@@ -9,7 +9,7 @@ import pandas as pd
 
 from snakeclef.artifacts import Artifact, fingerprint
 from snakeclef.console import say
-from snakeclef.reporting.page import report_page
+from snakeclef.reporting.pages import report_page
 from snakeclef.reporting.report import ReportInputs, report
 from snakeclef.tables.columns import places
 from snakeclef.tables.scores import read_keys, read_scores
@@ -23,7 +23,6 @@ class SubmitStage:
     data_name: str
     submissions: Path
     folder: Path
-    redo: bool
 
     @property
     def files(self) -> dict[str, Path]:
@@ -35,16 +34,13 @@ class SubmitStage:
         run, form = self.run, self.run.dataset.submission
         states = [(job.weights.state(), job.scores.state()) for job in run.jobs]
         rows = form.header, form.ids.tolist(), form.observation_ids.tolist(), run.dataset.names.tolist()
-        key = fingerprint(
-            run.ensemble.key, run.ensemble.digest(), run.recipe.model_dump(exclude={"hardware"}), states, rows
-        )
+        settings = run.recipe.model_dump(exclude={"hardware"})
+        key = fingerprint(run.ensemble.key, run.ensemble.digest(), settings, states, rows)
         files = tuple(path for kind, path in self.files.items() if kind != "csv" or len(form.ids))
         return Artifact(self.folder / "submission.manifest.json", key, files)
 
 
-def submit(stage: SubmitStage) -> bool:
-    if not stage.redo and stage.output.is_usable():
-        return False
+def submit(stage: SubmitStage) -> None:
     run, files, rows = stage.run, stage.files, len(stage.run.dataset.submission.ids)
     _keep_earlier_files(stage)
     with stage.output.making() as manifest:
@@ -62,7 +58,6 @@ def submit(stage: SubmitStage) -> bool:
         say(f"There are no test photos, so no submission. Report: {files['page']}. To use the model: snakeclef export")
     if "accuracy" in (test := facts["test"]):
         say(f"On the test labels: top-1 accuracy {test['accuracy']:.4f}, macro F1 {test['macro_f1']:.4f}")
-    return True
 
 
 def _keep_earlier_files(stage: SubmitStage) -> None:

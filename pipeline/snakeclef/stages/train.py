@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from snakeclef.artifacts import FORMAT, Artifact
+from snakeclef.artifacts import FORMAT
 from snakeclef.config.member import ExternalMember
 from snakeclef.config.recipe import Recipe
 from snakeclef.console import is_first_rank, say
@@ -25,10 +25,6 @@ class TrainStage:
     record: Path | None  # tells `clean` which models the recipe uses
     stop: Stop
 
-    @staticmethod
-    def outputs(job: FoldJob) -> list[Artifact]:
-        return list(job.outputs.values())
-
     @property
     def pending(self) -> list[FoldJob]:
         return [job for job in self.jobs if job.pending_steps()]
@@ -42,7 +38,7 @@ class TrainStage:
                 open_external(name, member.scores, self.dataset, self.recipe.data.max_bad_photos)
         if not is_first_rank():
             return
-        folders = {output.folder: job for job in self.jobs for output in self.outputs(job)}
+        folders = {output.folder: job for job in self.jobs for output in job.outputs.values()}
         for folder, job in folders.items():
             if job.start_files:
                 migration.record_start(folder, job.start_digest)

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from snakeclef import imaging
-from snakeclef.artifacts import FORMAT, file_digest, fingerprint
+from snakeclef.artifacts import FORMAT, PACKAGE, file_digest, fingerprint
 from snakeclef.console import progress
 from snakeclef.tables.columns import places
 from snakeclef.tables.dataset import CHECK_COLUMNS, Dataset
@@ -25,8 +25,8 @@ from snakeclef.workspace import atomic
 CHUNK = 256
 SAVE_SECONDS = 60
 ROWS_AT_ONCE = 2**14
-# The code that shapes a cache, from this folder. It is named by path, since importing some of it is slow.
-SOURCES = ("../imaging.py", "photo_checks.py", "duplicates/*.py")
+# The code that shapes a cache. It is named by path, since importing some of it is slow.
+SOURCES = ("imaging.py", "tables/photo_checks.py", "tables/duplicates/*.py")
 
 
 class Unchecked(Exception):
@@ -35,9 +35,7 @@ class Unchecked(Exception):
 
 def with_checks(dataset: Dataset, cache_folder: Path, may_check: bool = True, again: bool = False) -> Dataset:
     """Add the columns digest, original, burst, short_side, problem and usable."""
-    source = fingerprint(
-        [file_digest(file) for pattern in SOURCES for file in sorted(Path(__file__).parent.glob(pattern))]
-    )
+    source = fingerprint([file_digest(file) for pattern in SOURCES for file in sorted(PACKAGE.glob(pattern))])
     cache, pairs_cache = (cache_folder / f"{kind}-{source}.parquet" for kind in ("checks", "pairs"))
     rows, paths = pd.factorize(dataset.photos["location"])
     files = pd.DataFrame({"location": paths, "stamp": _stamps(dataset.folder, paths.tolist())})

@@ -60,9 +60,7 @@ def _match_thumbnails(
     distinct: pd.DataFrame, ends: np.ndarray, mirrored: np.ndarray, known: pd.DataFrame
 ) -> pd.DataFrame:
     """PAIR_COLUMNS for each pair of rows in ends [2, pairs]."""
-    from snakeclef.tables.duplicates.alignment import (
-        match_thumbnails,  # OpenCV, which a run with nothing to do is spared
-    )
+    from snakeclef.tables.duplicates.alignment import match_thumbnails  # OpenCV is slow to import.
 
     left, right = np.frombuffer(bytes.fromhex("".join(distinct["digest"].tolist())), ">u8").astype(np.uint64)[ends]
     pairs = pd.DataFrame({"left": left, "right": right}).merge(known, how="left", on=["left", "right"])

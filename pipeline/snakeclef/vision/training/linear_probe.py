@@ -21,11 +21,11 @@ def cache_features(job: FoldJob, machine: Machine) -> None:
 
 def fit_head(job: FoldJob, machine: Machine) -> StepResult | None:
     """Only the first rank's result is stored, so only it fits."""
+    if machine.world.rank:
+        return None
     steps = job.config.steps
     penalty = steps.head_penalty if steps.frozen else steps.head_first_penalty
-    return (
-        None if machine.world.rank else StepResult(logistic_regression(FeatureCache.of(job), penalty, machine.device))
-    )
+    return StepResult(logistic_regression(FeatureCache.of(job), penalty, machine.device))
 
 
 def retrain_classifier(job: FoldJob, machine: Machine) -> StepResult:

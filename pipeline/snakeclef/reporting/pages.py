@@ -1,20 +1,24 @@
-"""The report as one self-contained page."""
+"""The HTML report and the model card. Each is drawn from JSON, and escapes what users wrote."""
 
 import base64
 import io
 import math
+import re
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from PIL import ImageOps
 
 from snakeclef import imaging
 from snakeclef.console import duration
-from snakeclef.reporting import TEMPLATES
 from snakeclef.reporting.charts import Axis, Chart
 
 THUMBNAIL = 168, 112
+FOLDER = Path(__file__).parent
+WHITESPACE: dict[str, Any] = {"trim_blocks": True, "lstrip_blocks": True, "keep_trailing_newline": True}
+TEMPLATES = Environment(loader=FileSystemLoader(FOLDER), autoescape=True, undefined=StrictUndefined, **WHITESPACE)
 
 
 def report_page(report: dict[str, Any], data: Path) -> str:
@@ -38,9 +42,7 @@ def _charts(report: dict[str, Any]) -> dict[str, Chart]:
     if analysis := report["analysis"]:
         bands = [(max(1, band["least"] * band["most"]) ** 0.5, band["f1"]) for band in analysis["by_class_size"]]
         least, most = (math.floor(math.log10(size)) for size in (bands[0][0], bands[-1][0]))
-        sizes = Axis(
-            "training photos of the species", [10**power for power in range(least, most + 2)], logarithmic=True
-        )
+        sizes = Axis("training photos of the species", [10**power for power in range(least, most + 2)], is_log=True)
         charts["size"] = Chart(sizes, Axis.covering("mean F1", [1]), {"": bands})
         bins = [(part["confidence"], part["accuracy"]) for part in analysis["calibration"]]
         axes = Axis.covering("predicted probability", [1]), Axis.covering("share that is right", [1])
@@ -55,3 +57,13 @@ def _thumbnail(data: Path, photo: str) -> str:
     jpeg = io.BytesIO()
     ImageOps.fit(imaging.decode(path.read_bytes(), max(THUMBNAIL)), THUMBNAIL).save(jpeg, "JPEG", comment=b"")
     return "data:image/jpeg;base64," + base64.b64encode(jpeg.getvalue()).decode()
+
+
+def model_card(description: dict[str, Any]) -> str:
+    TEMPLATES.filters["words"] = _words
+    return TEMPLATES.get_template("card.md.jinja").render(description)
+
+
+def _words(text: str) -> str:
+    """So that Markdown shows it as it was written."""
+    return re.sub(r"([\\`*\[\]|!])", r"\\\1", " ".join(text.split()))
