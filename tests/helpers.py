@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pillow_heif
 import torch
 from safetensors.torch import load_file
 
@@ -21,6 +22,8 @@ from snakeclef.tables.venom import VENOM
 from snakeclef.vision.distributed import World, native_precision
 from snakeclef.vision.machine import Machine
 from snakeclef.vision.models.building import create_network
+
+pillow_heif.register_heif_opener()  # The tests write HEIC photos.
 
 ROOT = Path(__file__).parents[1]
 CPU = torch.device("cpu")

@@ -4,6 +4,7 @@ import os
 import sys
 import time
 import traceback
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -30,6 +31,7 @@ def run_script(method: Callable[[Any], object]) -> NoReturn:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = create_parser().parse_args(arguments)
+    warnings.filterwarnings("ignore", ".* could be decompression bomb")  # `imaging` has a limit of its own.
     try:
         with interrupting_on_sigterm():
             return int(options.action(options) or 0)

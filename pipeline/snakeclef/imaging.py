@@ -2,26 +2,28 @@
 
 import hashlib
 import io
+import os
+import pickle
+import subprocess
+import sys
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple, TypeVar
 
 import numpy as np
-import pillow_heif
 from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
-from PIL.JpegImagePlugin import JpegImageFile
-from PIL.TiffImagePlugin import TiffImageFile
+from pillow_heif import HeifImageFile
 
 MAX_PIXELS = 250_000_000
 # No format that runs a helper program (EPS) is opened.
-FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "HEIF", "AVIF", "BMP", "GIF")
+FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "AVIF", "BMP", "GIF")
 THUMBNAIL_SIDE = 32
 Tag = ExifTags.Base
 WHITE_IS_ZERO, SIGNED = 0, 2  # values of TIFF's PhotometricInterpretation and SampleFormat
-
-pillow_heif.register_heif_opener()
-Image.MAX_IMAGE_PIXELS = None  # `open_photo` applies MAX_PIXELS, with a clearer message
-ImageFile.LOAD_TRUNCATED_IMAGES = True
+JPEG_START, JPEG_END, PNG_START = b"\xff\xd8", b"\xff\xd9", b"\x89PNG"
+TRUNCATED = "truncated: used as far as it goes"
+Result = TypeVar("Result")
 
 
 class Check(NamedTuple):
@@ -33,19 +35,33 @@ class Check(NamedTuple):
     taken: str = ""  # EXIF's date and time, as written, then a dot and any fraction of a second
 
 
-def open_photo(content: bytes) -> Image.Image:
-    photo = Image.open(io.BytesIO(content), formats=FORMATS)
+def decode(content: bytes, least_side: int | None = None) -> Image.Image:
+    """An upright 8-bit RGB photo. With `least_side`, a JPEG may be decoded smaller, but not below that."""
+    return _leniently(_decode, content, least_side)
+
+
+def _decode(content: bytes, least_side: int | None) -> Image.Image:
+    photo = open_photo(content)
+    if least_side:
+        photo.draft(None, (least_side, least_side))
+    return _upright_rgb(photo)
+
+
+def open_photo(content: bytes) -> ImageFile.ImageFile:
+    # With an end marker, a truncated JPEG decodes as far as it goes.
+    photo = _open(io.BytesIO(content + JPEG_END if content.startswith(JPEG_START) else content))
     if photo.width * photo.height > MAX_PIXELS:
         raise ValueError(f"{photo.width} x {photo.height} is over the limit of {MAX_PIXELS // 10**6} megapixels")
     return photo
 
 
-def decode(content: bytes, least_side: int | None = None) -> Image.Image:
-    """An upright 8-bit RGB photo. With `least_side`, a JPEG may be decoded smaller, but not below that."""
-    photo = open_photo(content)
-    if least_side:
-        photo.draft(None, (least_side, least_side))
-    return _upright_rgb(photo)
+def _open(file: IO[bytes]) -> ImageFile.ImageFile:
+    with suppress(UnidentifiedImageError):
+        return Image.open(file, formats=FORMATS)
+    file.seek(0)
+    with suppress(SyntaxError):
+        return HeifImageFile(file)  # type: ignore[no-untyped-call]
+    raise UnidentifiedImageError("not a photo")
 
 
 def _upright_rgb(photo: Image.Image) -> Image.Image:
@@ -88,7 +104,8 @@ def _eight_bit_grey(photo: Image.Image) -> Image.Image:
 def looks_like_a_photo(path: Path) -> bool:
     """By its first bytes."""
     try:
-        Image.open(path, formats=FORMATS).close()
+        with path.open("rb") as file, suppress(Image.DecompressionBombError):
+            _open(file)
     except (OSError, ValueError):
         return False
     return True
@@ -96,20 +113,22 @@ def looks_like_a_photo(path: Path) -> bool:
 
 def check(path: Path) -> Check:
     try:
-        content = path.read_bytes()
-        photo = open_photo(content)
-        short_side, is_truncated = min(photo.size), _is_truncated(photo, content)
-        camera, taken = _camera_and_time(photo)
-        photo.draft(None, (3 * THUMBNAIL_SIDE,) * 2)
-        thumbnail = _upright_rgb(photo).resize((THUMBNAIL_SIDE,) * 2, Image.Resampling.BILINEAR, reducing_gap=4)
+        return _leniently(_check, path.read_bytes())
     except FileNotFoundError:
         return Check(problem="missing")
-    except UnidentifiedImageError:
-        return Check(problem="unreadable: not a photo")
     except Exception as error:  # Decoders raise many kinds of error on damaged files.
         return Check(problem=f"unreadable: {error}")
-    problem = "truncated: used as far as it goes" if is_truncated else ""
-    return Check(hashlib.sha256(content).hexdigest()[:16], short_side, problem, thumbnail.tobytes(), camera, taken)
+
+
+def _check(content: bytes) -> Check:
+    photo = open_photo(content)
+    # Pillow has read up to the pixels. A preview before them, or a video after them, has markers of its own.
+    is_cut = content.startswith(JPEG_START) and photo.fp and content.find(JPEG_END, photo.fp.tell()) < 0
+    short_side, (camera, taken) = min(photo.size), _camera_and_time(photo)
+    photo.draft(None, (3 * THUMBNAIL_SIDE,) * 2)
+    thumbnail = _upright_rgb(photo).resize((THUMBNAIL_SIDE,) * 2, Image.Resampling.BILINEAR, reducing_gap=4)
+    digest = hashlib.sha256(content).hexdigest()[:16]
+    return Check(digest, short_side, TRUNCATED if is_cut else "", thumbnail.tobytes(), camera, taken)
 
 
 def _camera_and_time(photo: Image.Image) -> tuple[str, str]:
@@ -129,32 +148,34 @@ def _camera_and_time(photo: Image.Image) -> tuple[str, str]:
     return "/".join(names) if any(names) else str(sorted(photo.size)), f"{time}.{fraction}"
 
 
-def _is_truncated(photo: Image.Image, content: bytes) -> bool:
-    """`photo` is open and not yet decoded. A truncated WebP or AVIF file cannot be decoded at all."""
-    if isinstance(photo, JpegImageFile) and photo.fp:
-        # Pillow has read up to the pixels. A preview before them, or a video after them, has markers of its own.
-        return content.find(b"\xff\xd9", photo.fp.tell()) < 0
-    if isinstance(photo, TiffImageFile):
-        starts = photo.tag_v2.get(Tag.StripOffsets) or photo.tag_v2.get(Tag.TileOffsets, ())
-        lengths = photo.tag_v2.get(Tag.StripByteCounts) or photo.tag_v2.get(Tag.TileByteCounts, ())
-        return any(start + length > len(content) for start, length in zip(starts, lengths, strict=False))
-    if photo.format == "PNG":
-        return content.rfind(b"IEND") < content.rfind(b"IDAT")
-    if photo.format == "BMP":
-        return int.from_bytes(content[2:6], "little") > len(content)
-    if photo.format == "GIF":
-        return not content.rstrip(b"\0").endswith(b";")
-    if photo.format == "HEIF":
-        return _heif_pixels_end(content) > len(content)
-    return False
+def _leniently(read: Callable[..., Result], content: bytes, *arguments: object) -> Result:
+    """Pillow refuses a truncated or very large photo, and only its globals change that.
+
+    Those belong to the program that imports us, so such a photo is read again in a process of our own.
+    """
+    try:
+        return read(content, *arguments)
+    except Exception as error:
+        # A PNG with a damaged comment is not identified either.
+        if isinstance(error, UnidentifiedImageError) and not content.startswith(PNG_START):
+            raise
+    command = [sys.executable, "-P", "-c", f"import {__name__} as imaging; imaging._read_for_parent()"]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"}
+    request = pickle.dumps((read, content, *arguments))
+    child = subprocess.run(command, input=request, capture_output=True, env=environment, start_new_session=True)
+    if child.returncode:
+        raise OSError(child.stderr.decode(errors="replace").rpartition("Error: ")[2].strip() or "the decoder crashed")
+    result: Result = pickle.loads(child.stdout)
+    return result
 
 
-def _heif_pixels_end(content: bytes) -> int:
-    """The file is a row of boxes. Each begins with its length and its name, and `mdat` holds the pixels."""
-    end, name = 0, b""
-    while name != b"mdat" and end < len(content):
-        length, name = int.from_bytes(content[end : end + 4]), content[end + 4 : end + 8]
-        if length == 1:
-            length = int.from_bytes(content[end + 8 : end + 16])
-        end += length or len(content) - end
-    return end
+def _read_for_parent() -> None:
+    read, *arguments = pickle.load(sys.stdin.buffer)
+    Image.MAX_IMAGE_PIXELS = None  # `open_photo` applies MAX_PIXELS.
+    try:
+        result = read(*arguments)
+    except Exception:
+        ImageFile.LOAD_TRUNCATED_IMAGES = True
+        if isinstance(result := read(*arguments), Check):
+            result = result._replace(problem=TRUNCATED)
+    pickle.dump(result, sys.stdout.buffer)
