@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import timm
 import torch
@@ -7,7 +9,7 @@ from timm.optim import param_groups_layer_decay
 
 from helpers import CPU, tiny_config
 from snakeclef.errors import InputError
-from snakeclef.vision.models.building import create_network
+from snakeclef.vision.models.building import create_network, with_weights
 from snakeclef.vision.models.network import Network, Top, Trunk
 from snakeclef.vision.training.optimiser import create_optimiser, layer_decay, learning_rate, set_learning_rate
 
@@ -106,3 +108,56 @@ def test_by_default_no_layer_learns_more_slowly_than_vit_bs_first(backbone):
         network = Network(timm.create_model(backbone))
     groups = param_groups_layer_decay(network.backbone, layer_decay=layer_decay(network, model.training))
     assert min(group["lr_scale"] for group in groups) == pytest.approx(0.75**13)
+
+
+@pytest.mark.parametrize(
+    ("backbone", "size", "head"),
+    [
+        ("test_vit", 32, "linear"),
+        ("vit_small_patch14_reg4_dinov2", 28, "linear"),
+        ("swin_tiny_patch4_window7_224", 128, "linear"),
+        ("test_convnext", 32, "linear"),
+        ("eva02_tiny_patch14_224", 56, "linear"),
+        ("test_resnet", 32, "linear"),
+        ("test_vit", 64, "pim"),
+        ("swin_tiny_patch4_window7_224", 128, "pim"),
+        ("test_resnet", 64, "pim"),
+    ],
+)
+def test_a_restored_network_gives_the_same_logits_and_draws_no_backbone(backbone, size, head, monkeypatch):
+    config, images = tiny_config(backbone=backbone, size=size, head=head), torch.randn(2, 3, size, size)
+    trained, devices, create = create_network(config, 5, CPU).eval(), [], timm.create_model
+    for weight in trained.parameters():
+        weight.data += 0.02 * torch.randn_like(weight)
+    monkeypatch.setattr(
+        timm, "create_model", lambda *a, **k: devices.append(torch.get_default_device().type) or create(*a, **k)
+    )
+    restored = with_weights(config, trained.state_dict(), 5, CPU).eval()
+    assert set(devices) == {"meta"}
+    torch.testing.assert_close(dict(restored.named_buffers()), dict(trained.named_buffers()), rtol=0, atol=0)
+    torch.testing.assert_close(restored(images), trained(images))
+
+
+def test_a_backbone_whose_buffers_timm_cannot_rebuild_is_made_the_plain_way(monkeypatch):
+    monkeypatch.setattr(timm.layers.RotaryEmbeddingCat, "init_non_persistent_buffers", None)
+    config = tiny_config(backbone="eva02_tiny_patch14_224", size=56)
+    trained = create_network(config, 5, CPU)
+    restored = with_weights(config, trained.state_dict(), 5, CPU)
+    torch.testing.assert_close(dict(restored.named_buffers()), dict(trained.named_buffers()))
+
+
+def test_another_threads_loads_stay_strict_while_a_backbone_loads(tmp_path, mae_keys, monkeypatch):
+    create, errors = timm.create_model, []
+
+    def beside_a_host(*arguments, **options):
+        with ThreadPoolExecutor(1) as pool:
+            errors.append(
+                pool.submit(lambda: torch.nn.Sequential(torch.nn.Linear(1, 1)).load_state_dict({})).exception()
+            )
+        return create(*arguments, **options)
+
+    monkeypatch.setattr(timm, "create_model", beside_a_host)
+    backbone = load(tmp_path, mae_keys)
+    assert "Missing key" in str(errors[0])
+    with pytest.raises(RuntimeError, match="Missing key"):
+        backbone.load_state_dict({})

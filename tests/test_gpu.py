@@ -11,9 +11,9 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a G
 
 @pytest.mark.parametrize("precision", ["auto", "fp16"])
 @pytest.mark.parametrize("head", ["linear", "pim"])
-def test_a_step_does_not_wait_for_the_card(precision, head):
-    card, model = torch.device("cuda", 0), tiny_config(head=head, drop_path=0.2, clip_gradient=1, **PAPER_AUGMENTATION)
-    trainer = Trainer(create_network(model, 4, card), model, torch.zeros(4), machine(card, precision=precision))
+def test_a_step_does_not_wait_for_the_gpu(precision, head):
+    gpu, model = torch.device("cuda", 0), tiny_config(head=head, drop_path=0.2, clip_gradient=1, **PAPER_AUGMENTATION)
+    trainer = Trainer(create_network(model, 4, gpu), model, torch.zeros(4), machine(gpu, precision=precision))
     batch = [
         part.pin_memory() for part in (torch.zeros(4, 32, 32, 3, dtype=torch.uint8), torch.arange(4), torch.ones(4))
     ]
@@ -28,7 +28,7 @@ def test_a_step_does_not_wait_for_the_card(precision, head):
 
 
 @pytest.mark.parametrize("processes", [1, 2])
-def test_a_compiled_run_on_the_cards(project, processes):
+def test_a_compiled_run_on_the_gpus(project, processes):
     if processes > torch.cuda.device_count():
         pytest.skip("needs two GPUs")
     hardware = "hardware.precision=auto", "hardware.compile=true", f"hardware.processes={processes}"

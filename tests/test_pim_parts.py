@@ -32,10 +32,10 @@ def test_the_selector():
     selection = selector(points)
     for photo in range(2):
         logits = [selector.classifier(point) for point in points[photo]]
-        surest = sorted(range(10), key=lambda place: -max(logits[place].softmax(0)).item())[:3]
-        assert selection.kept[photo].tolist() == surest
+        most_confident = sorted(range(10), key=lambda place: -max(logits[place].softmax(0)).item())[:3]
+        assert selection.kept[photo].tolist() == most_confident
         assert_close(selection.logits[photo], torch.stack(logits))
-        assert_close(selection.features[photo], points[photo, surest])
+        assert_close(selection.features[photo], points[photo, most_confident])
 
 
 @pytest.mark.parametrize("learned", [False, True])

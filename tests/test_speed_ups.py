@@ -39,10 +39,13 @@ def gradients(network, images, seed):
     return {name: weight.grad for name, weight in network.named_parameters()}
 
 
+@pytest.fixture
+def bf16_without_amx(monkeypatch):
+    monkeypatch.setattr(blocks, "has_bf16_cpu", lambda instructions="avx512_bf16": instructions == "avx512_bf16")
+
+
 @pytest.mark.parametrize("checkpointing", [False, True])
-def test_skipping_dropped_work_gives_timms_gradients(checkpointing, monkeypatch):
-    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
-    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: False)
+def test_skipping_dropped_work_gives_timms_gradients(checkpointing, bf16_without_amx):
     stock = timm.create_model("test_vit", img_size=32, drop_path_rate=0.8, init_values=0.5)
     ours, rows = copy.deepcopy(stock), set()
     assert blocks.skip_dropped_work(ours, compiled=False)
@@ -55,6 +58,48 @@ def test_skipping_dropped_work_gives_timms_gradients(checkpointing, monkeypatch)
     assert {1, 2} <= rows
 
 
+def small_vit(**options):
+    return timm.create_model("test_vit", img_size=32, drop_path_rate=0.5, init_values=0.5, **options)
+
+
+@pytest.mark.parametrize("pool", ["token", "avg"])
+def test_prediction_gives_timms_logits(pool, bf16_without_amx):
+    stock, images = small_vit(global_pool=pool).eval(), torch.randn(3, 3, 32, 32)
+    ours = copy.deepcopy(stock)
+    blocks.speed_up_prediction(ours, merge_tokens=False)
+    blocks.suit_attention_to_the_cpu(ours)
+    assert ours.forward_features(images).shape[1] == (1 if pool == "token" else 5)
+    assert ours.blocks[0].attn.qkv(torch.zeros(1, 5, 64)).ndim == 5
+    torch.testing.assert_close(ours(images), stock(images))
+
+
+def test_a_skipping_block_obeys_a_mask_in_training():
+    stock, tokens = small_vit(), torch.randn(2, 5, 64)
+    blocks.skip_dropped_work(ours := copy.deepcopy(stock), compiled=False)
+    for options in ({"is_causal": True}, {"attn_mask": torch.randn(5, 5)}):
+        torch.testing.assert_close(ours.blocks[0](tokens, **options), stock.blocks[0](tokens, **options))
+
+
+@pytest.mark.parametrize("difference", ["subclass", "layer", "signature"])
+def test_a_block_that_is_not_the_expected_one_runs_unpatched(difference, bf16_without_amx, monkeypatch):
+    network = small_vit(global_pool="token")
+    for module in [module for module in network.modules() if type(module) in blocks.LAYERS]:
+        if difference == "subclass":
+            module.__class__ = type("Newer", (type(module),), {})
+        elif difference == "layer":
+            module.added = torch.nn.Identity()
+    for kind in blocks.LAYERS if difference == "signature" else ():
+        monkeypatch.setattr(kind, "forward", lambda self, x, rope=None, old=kind.forward, **_: old(self, x))
+    kinds, images = [type(module) for module in network.modules()], torch.randn(3, 3, 32, 32)
+    before = network.eval()(images)
+    assert not blocks.skip_dropped_work(network, compiled=False)
+    blocks.speed_up_prediction(network, merge_tokens=True)
+    blocks.suit_attention_to_the_cpu(network)
+    assert [type(module) for module in network.modules()] == kinds
+    assert network.blocks[0].attn.qkv(torch.zeros(1, 5, 64)).ndim == 3
+    torch.testing.assert_close(network(images), before)
+
+
 def test_skipping_takes_a_backbone_whose_tokens_are_half_precision():
     network = timm.create_model("pit_ti_224", drop_path_rate=0.9)
     assert blocks.skip_dropped_work(network, compiled=False)
@@ -63,7 +108,7 @@ def test_skipping_takes_a_backbone_whose_tokens_are_half_precision():
 
 
 def train(model, photos=8):
-    """The learner, and the head's weights after each step."""
+    """The trainer, and the head's weights after each step."""
     trainer, heads = Trainer(create_network(model, 4, CPU), model, torch.ones(4), machine()), []
     schedule = list(steps(photos, model.training.epochs, 0, Batching(1, 4, 1), 0, Position()))
     for number, step in enumerate(schedule, 1):
@@ -238,8 +283,8 @@ def test_merging_tokens_predicts_again_with_the_same_weights(project):
     model, photo = project.folder / "model", project.photo("test", 0)
     project.run("export", str(model), *merging)
     (stored,) = project.files("test.parquet")
-    answers = snakeclef.load(model).identify(project.table_path("test"))
-    np.testing.assert_allclose(answers["probability"], pd.read_parquet(stored)["confidence"], atol=1e-5)
+    predictions = snakeclef.load(model).identify(project.table_path("test"))
+    np.testing.assert_allclose(predictions["probability"], pd.read_parquet(stored)["confidence"], atol=1e-5)
     assert main(["explain", str(model), str(photo), "--out", str(project.folder / "sheets")]) == 0
 
 

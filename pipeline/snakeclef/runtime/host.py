@@ -18,6 +18,6 @@ def visible_gpus() -> int:
 
 
 @cache
-def has_bf16_cpu() -> bool:
+def has_bf16_cpu(instructions: str = "avx512_bf16") -> bool:
     description = Path("/proc/cpuinfo")
-    return description.exists() and "avx512_bf16" in description.read_text()
+    return description.exists() and instructions in description.read_text()

@@ -5,14 +5,14 @@ import gc
 import logging
 import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import cache
-from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -20,6 +20,7 @@ import torch.distributed as dist
 from snakeclef.artifacts import PACKAGE
 from snakeclef.console import under_torchrun
 from snakeclef.errors import InputError, Reported, Stopped
+from snakeclef.runtime.host import has_bf16_cpu
 
 # The first rank may check or shrink every photo while the others wait. A rank that dies is noticed at once.
 PATIENCE = timedelta(hours=6)
@@ -56,7 +57,7 @@ class World:
         self.barrier()
 
     def _reduce(self, values: Sequence[float], operation: str) -> list[float]:
-        """A CPU tensor travels by gloo, so the hosts agree without waiting for their cards."""
+        """A CPU tensor travels by gloo, so the hosts agree without waiting for their GPUs."""
         if self.size == 1:
             return list(values)
         tensor = torch.tensor(values, dtype=torch.float64)
@@ -72,7 +73,6 @@ def join_world() -> World:
         if local_rank >= torch.cuda.device_count():
             raise InputError(f"There are more processes than GPUs ({torch.cuda.device_count()}). Start one for each.")
         torch.cuda.set_device(device)
-        torch.backends.cudnn.benchmark = True
     precision = native_precision(device)
     gpu_bytes = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
     if not under_torchrun():
@@ -88,7 +88,7 @@ def join_world() -> World:
 def native_precision(device: torch.device) -> str:
     """By what the silicon does: `torch.cuda.is_bf16_supported()` says yes on a T4, which only emulates it."""
     if device.type == "cpu":
-        return "bf16" if torch.cpu._is_avx512_bf16_supported() else "fp32"
+        return "bf16" if has_bf16_cpu() else "fp32"
     major, _ = torch.cuda.get_device_capability(device)
     return "bf16" if major >= 8 else "fp16" if major == 7 else "fp32"
 
@@ -114,18 +114,34 @@ def launch(processes: int, arguments: Sequence[str], environment: Mapping[str, s
 
     path = os.pathsep.join(filter(None, [str(PACKAGE.parent), os.environ.get("PYTHONPATH")]))
     threads = os.environ.get("OMP_NUM_THREADS", str(max(1, cores() // processes)))
-    # The ranks say what went wrong; torchrun would bury that under its own tracebacks.
-    for name in [name for name in logging.root.manager.loggerDict if name.startswith("torch.distributed.elastic")]:
-        logging.getLogger(name).setLevel(logging.CRITICAL)
-    flags = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={processes}", "-m", "snakeclef"]
+    variables = {**environment, "PYTHONPATH": path, "OMP_NUM_THREADS": threads}
+    rank_command = ["env", *map("=".join, variables.items()), sys.executable, "-u", "-m", "snakeclef", *arguments]
+    flags = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={processes}", "--no-python"]
     try:
-        with mock.patch.dict(os.environ, environment, PYTHONPATH=path, OMP_NUM_THREADS=threads):
-            run.run(run.parse_args([*flags, *arguments]))
+        with _contained_torchrun():
+            run.run(run.parse_args([*flags, *rank_command]))
     except SignalException:
         raise Stopped from None
     except ChildFailedError as error:
         rank, failure = min(error.failures.items(), key=lambda failed: _remoteness(failed[1].exitcode))
         raise Reported(rank, failure.exitcode) from None
+
+
+@contextmanager
+def _contained_torchrun() -> Iterator[None]:
+    """torchrun takes the process for its own, so the variables and signal handlers that it sets are put back."""
+    with ExitStack() as undo:
+        for name in {"OMP_NUM_THREADS", "TORCHELASTIC_SIGNALS_TO_HANDLE"} - os.environ.keys():
+            undo.callback(os.environ.pop, name, None)
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
+                undo.callback(signal.signal, number, signal.getsignal(number))
+        # The ranks say what went wrong, and torchrun would bury that under its own tracebacks.
+        for name in list(logging.root.manager.loggerDict):
+            if name.startswith(("torch.distributed.elastic", "torch.distributed.run")):
+                undo.callback(logging.getLogger(name).setLevel, logging.getLogger(name).level)
+                logging.getLogger(name).setLevel(logging.CRITICAL)
+        yield
 
 
 def _remoteness(exit_code: int) -> int:

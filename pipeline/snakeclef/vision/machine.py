@@ -2,7 +2,10 @@
 
 import gc
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import Self
 
 import torch
@@ -64,13 +67,21 @@ class Machine:
     def compiles(self, seconds_of_work: float) -> bool:
         if self.settings.compile is not None:
             return self.settings.compile
-        if self.device.type != "cuda" or seconds_of_work < COMPILE_PAYS_SECONDS:
-            return False
-        from torch.utils._triton import has_triton
+        # Triton needs a GPU with half precision.
+        is_possible = self.device.type == "cuda" and self.world.precision != "fp32" and find_spec("triton") is not None
+        return is_possible and seconds_of_work >= COMPILE_PAYS_SECONDS
 
-        # We chose to compile, so a missing compiler must cost speed and not the run.
-        torch._dynamo.config.suppress_errors = True
-        return has_triton()
+    @contextmanager
+    def tuned(self) -> Iterator[None]:
+        """Settings that torch has only as globals, for as long as our networks run."""
+        before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, True
+        try:
+            # A branch is compiled again for each count of rows and each phase. Where we chose to compile, a missing
+            # compiler must cost speed and not the run. torch 2.6 has no public name for either setting.
+            with torch._dynamo.config.patch(cache_size_limit=64, suppress_errors=self.settings.compile is None):
+                yield
+        finally:
+            torch.backends.cudnn.benchmark = before
 
     def stop_if_due(self) -> None:
         """On every rank at once."""
@@ -79,8 +90,7 @@ class Machine:
 
     def free_memory(self) -> None:
         gc.collect()
-        if self.device.type == "cuda":
-            torch.cuda.empty_cache()
+        torch.cuda.empty_cache()  # It does nothing without a GPU.
 
     def synchronise(self) -> None:
         if self.device.type == "cuda":

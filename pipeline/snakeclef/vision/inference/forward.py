@@ -37,6 +37,7 @@ def infer(
     network.eval()
     stopped = False
     with (
+        machine.tuned(),
         loading(dataset, [batch for batches in by_chunk for batch in batches], machine) as next_batch,
         progress(label, sum(map(len, work))) as bar,
     ):

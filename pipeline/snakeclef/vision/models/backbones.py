@@ -1,72 +1,55 @@
 """A stock timm model, with its weights loaded strictly."""
 
-import logging
+import difflib
 import pickle
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
-from unittest import mock
 
 import timm
 from safetensors import SafetensorError
-from torch import Tensor, nn
+from torch import nn
+from torch.nn.modules.module import register_module_module_registration_hook
 
 from snakeclef.config.member import MemberConfig
 from snakeclef.console import some
 from snakeclef.errors import InputError
 
 HEAD_STD = 2e-5
-SHAPING = ("img_size", "global_pool")
 # What a checkpoint may have and we do not use: its classifier, its last norm, and MAE's decoder.
 SPARE_KEYS = ("head", "fc.", "classifier", "norm.", "fc_norm.", "attn_pool.", "decoder", "mask_token")
 
 
 def create_backbone(config: MemberConfig, classes: int, load: bool) -> Any:
     """With `load`, the published or local weights, at `model.size`. The classifier always starts near zero."""
-    _check_name(config.model.backbone)
-    options: dict[str, Any] = {
-        "num_classes": classes,
-        "pretrained": load and (config.start.pretrained or bool(config.start.weights)),
-    }
-    if config.model.pool == "mean":
-        options["global_pool"] = "avg"
-    if config.training.drop_path:
-        options["drop_path_rate"] = config.training.drop_path
-    if config.start.weights:
-        # As an overlay, the file takes the hub's route through timm, which resizes the position embedding.
-        options["pretrained_cfg_overlay"] = {
-            "file": str(config.start.weights),
-            "custom_load": config.start.weights.suffix == ".npz",
-        }
-
-    source = config.start.weights or config.model.backbone
+    name, file = config.model.backbone, config.start.weights
+    if ":" not in name and not timm.is_model(name):
+        nearest = difflib.get_close_matches(name.split(".")[0], timm.list_models(), n=1)
+        raise InputError(f"timm has no backbone {name!r}." + "".join(f" Did you mean {near}?" for near in nearest))
     try:
-        with _watching_loads() as (missing, unexpected):
-            backbone = _create(config, options)
+        with _unmatched_keys() as (missing, unexpected):
+            backbone = _create(config, classes, pretrained=load and (config.start.pretrained or bool(file)))
     except TypeError as error:
-        raise InputError(f"{config.model.backbone} does not take this member's settings: {error}.") from None
+        raise InputError(f"{name} does not take this member's settings: {error}.") from None
     except (OSError, RuntimeError, ValueError, EOFError, pickle.UnpicklingError, SafetensorError) as error:
-        cause = (
-            " ".join(str(error).split())[:200]
-            if config.start.weights or isinstance(error, RuntimeError)
-            else "no download"
-        )
-        if config.start.weights:
-            raise InputError(f"Cannot load {source} into {config.model.backbone}: {cause}") from None
+        cause = " ".join(str(error).split())[:200]
+        if file:
+            raise InputError(f"Cannot load {file} into {name}: {cause}") from None
         raise InputError(
-            f"Cannot get the weights of {source} ({cause}). Check the network and the name, "
-            "or fetch them elsewhere and give the member weights = FILE."
+            f"Cannot get the weights of {name} ({cause if isinstance(error, RuntimeError) else 'no download'}). "
+            "Check the network and the name, or fetch them elsewhere and give the member weights = FILE."
         ) from None
 
     classifiers = classifier_layers(backbone)
-    fresh = tuple(f"{name}." for name, module in backbone.named_modules() if module in classifiers)
-    fresh += ("fc_norm.",) * (config.model.pool == "mean")
-    if absent := [key for key in missing if not key.startswith(fresh)]:
-        raise InputError(
-            f"{source} lacks weights that {config.model.backbone} needs: {some(absent, 3)}. Check the file."
-        )
-    if config.start.weights and (extra := [key for key in unexpected if not key.startswith(SPARE_KEYS)]):
-        raise InputError(f"{source} is for another model than {config.model.backbone}: it also has {some(extra, 3)}.")
+    fresh = [f"{key}." for key, module in backbone.named_modules() if module in classifiers]
+    if config.model.pool == "mean":
+        fresh.append("fc_norm.")
+    if absent := [key for key in missing if not key.startswith(tuple(fresh))]:
+        raise InputError(f"{file or name} lacks weights that {name} needs: {some(absent, 3)}. Check the file.")
+    if file and (extra := [key for key in unexpected if not key.startswith(SPARE_KEYS)]):
+        raise InputError(f"{file} is for another model than {name}: it also has {some(extra, 3)}.")
     for classifier in classifiers:
         if isinstance(classifier, nn.Linear | nn.Conv2d):
             nn.init.normal_(classifier.weight, std=HEAD_STD)
@@ -86,48 +69,48 @@ def licence(config: MemberConfig) -> str:
 
 
 def classifier_layers(backbone: Any) -> list[nn.Module]:
-    found = backbone.get_classifier()  # a distilled model has two
-    return [
-        module for classifier in (found if isinstance(found, tuple) else [found]) for module in classifier.modules()
-    ]
+    found = backbone.get_classifier()  # A distilled model has two.
+    return [layer for head in (found if isinstance(found, tuple) else [found]) for layer in head.modules()]
 
 
-def _create(config: MemberConfig, options: dict[str, Any]) -> Any:
-    sizes: dict[str, Any] = {"img_size": config.model.size}
-    if config.training.phases:
-        sizes["dynamic_img_size"] = True
+def _create(config: MemberConfig, classes: int, pretrained: bool) -> Any:
+    """timm leaves out the arguments that are None."""
+    model, training, file = config.model, config.training, config.start.weights
+    options: dict[str, Any] = {"num_classes": classes, "drop_path_rate": training.drop_path or None}
+    if file:  # As an overlay, it takes the hub's route through timm, which resizes the position embedding.
+        options["pretrained_cfg_overlay"] = {"file": str(file), "custom_load": file.suffix == ".npz"}
+    create = partial(timm.create_model, model.backbone, pretrained, **options)
+    shaping: dict[str, Any] = {"global_pool": "avg"} if model.pool == "mean" else {}
     try:
-        backbone: Any = timm.create_model(config.model.backbone, **sizes, **options)
+        backbone: Any = create(img_size=model.size, dynamic_img_size=True if training.phases else None, **shaping)
+        shaping["img_size"] = model.size
     except TypeError as error:
         if "img_size" not in str(error):
             raise
-        backbone, sizes = timm.create_model(config.model.backbone, **options), {}  # a ConvNet takes any size
-    # What an export must tell timm, to get these shapes again.
-    backbone.shaping_arguments = {key: value for key, value in (sizes | options).items() if key in SHAPING}
+        backbone = create(**shaping)  # A ConvNet takes any size.
+    backbone.shaping_arguments = shaping  # An export tells timm these, to get the same shapes again.
     return backbone
 
 
-def _check_name(name: str) -> None:
-    if ":" not in name and not timm.is_model(name):
-        import difflib
-
-        nearest = difflib.get_close_matches(name.split(".")[0], timm.list_models(), n=1)
-        raise InputError(f"timm has no backbone {name!r}." + "".join(f" Did you mean {near}?" for near in nearest))
-
-
 @contextmanager
-def _watching_loads() -> Iterator[tuple[list[str], list[str]]]:
-    """With a new head timm loads loosely, and tells only its log. This collects what it missed and what it left."""
+def _unmatched_keys() -> Iterator[tuple[list[str], list[str]]]:
+    """The missing and the unexpected keys of a model that this thread creates and loads.
+
+    With a new head timm loads loosely, and hands over neither the keys nor the model before it has loaded. So torch's
+    hook for new modules is the one public way to them.
+    """
     missing: list[str] = []
     unexpected: list[str] = []
-    load = nn.Module.load_state_dict
+    thread = threading.current_thread()
 
-    def watched(module: nn.Module, state: Mapping[str, Tensor], strict: bool = True, assign: bool = False) -> Any:
-        result = load(module, state, strict=False, assign=assign)
-        missing.extend(result.missing_keys)
-        unexpected.extend(result.unexpected_keys)
-        return result
+    def take_keys(_module: nn.Module, keys: Any) -> None:
+        for ours, theirs in zip((missing, unexpected), keys, strict=True):
+            ours.extend(theirs)
+            theirs.clear()  # Or timm would log them.
 
-    quiet = mock.patch.object(logging.getLogger("timm.models._builder"), "disabled", True)
-    with mock.patch.object(nn.Module, "load_state_dict", watched), quiet:
+    def watch(parent: nn.Module, *_: object) -> None:
+        if threading.current_thread() is thread:
+            hooks.enter_context(parent.register_load_state_dict_post_hook(take_keys))
+
+    with ExitStack() as hooks, register_module_module_registration_hook(watch):
         yield missing, unexpected

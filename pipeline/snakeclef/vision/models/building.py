@@ -1,35 +1,34 @@
 """From a member's settings to its network."""
 
+from collections.abc import Callable
+from contextlib import suppress
 from copy import deepcopy
+from functools import partial
 from typing import Any
 
 import torch
 from timm.layers import resample_abs_pos_embed
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from snakeclef.config.member import MemberConfig
 from snakeclef.errors import InputError
 from snakeclef.vision.models.backbones import classifier_layers, create_backbone
 from snakeclef.vision.models.network import FittedHead, Forward, Network, Top
-from snakeclef.vision.models.timm_patches import merge_tokens, skip_unread_tokens, suit_attention_to_the_cpu
+from snakeclef.vision.models.timm_patches import speed_up_prediction, suit_attention_to_the_cpu
 from snakeclef.vision.pim.network import PimNetwork
 
 CPU = torch.device("cpu")
-INITIALISERS = {"uniform_", "normal_", "kaiming_uniform_", "erfinv_", "mul_", "add_", "clamp_"}
 
 
 def create_network(config: MemberConfig, classes: int, device: torch.device, load: bool = True) -> Network:
-    return _placed(_build(config, classes, load), device)
-
-
-def _build(config: MemberConfig, classes: int, load: bool) -> Network:
     torch.manual_seed(config.start.seed)
+    return _placed(_build(config, classes, partial(create_backbone, load=load)), device)
+
+
+def _build(config: MemberConfig, classes: int, backbone: Callable[[MemberConfig, int], Any]) -> Network:
     if config.model.head == "pim":
-        network: Network = PimNetwork(create_backbone(config, 0, load), config, classes)
-    else:
-        network = Network(create_backbone(config, classes, load))
-    return network
+        return PimNetwork(backbone(config, 0), config, classes)
+    return Network(backbone(config, classes))
 
 
 def _placed(network: Network, device: torch.device) -> Network:
@@ -84,34 +83,44 @@ def load_from_member(network: Network, weights: dict[str, Tensor]) -> None:
         grid = backbone.patch_embed.grid_size
         prefix = ours[key].shape[1] - grid[0] * grid[1]
         weights[key] = resample_abs_pos_embed(weights[key], grid, num_prefix_tokens=prefix)
-    if misfits := [
-        key
-        for key in {*ours, *weights}
-        if key not in ours or key not in weights or ours[key].shape != weights[key].shape
-    ]:
+    our_shapes, their_shapes = ({(key, value.shape) for key, value in state.items()} for state in (ours, weights))
+    if misfits := [key for key, _ in our_shapes ^ their_shapes]:
         raise InputError(f"start_from: {min(misfits)} does not carry over. Give both members one size and one head.")
     network.load_state_dict(weights)
 
 
-class _WithoutInitialising(TorchFunctionMode):
-    """Drawing ViT-L's random weights takes seconds, and stored ones are about to replace them."""
+def _empty_backbone(config: MemberConfig, classes: int) -> Any:
+    """Made on the meta device, since drawing ViT-L's random weights takes seconds and stored ones replace them."""
+    with suppress(InputError, NotImplementedError):  # Some backbones compute with tensors as they are made.
+        with torch.device("meta"):
+            backbone = create_backbone(config, classes, load=False)
+        if _rebuild_buffers(backbone.to_empty(device=CPU)):
+            return backbone
+    return create_backbone(config, classes, load=False)
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        target, name = args[0] if args else (kwargs or {}).get("tensor"), function.__name__
-        if isinstance(target, nn.Parameter) and name in INITIALISERS:
-            return target
-        return function(*args, **(kwargs or {}))
+
+@torch.no_grad()
+def _rebuild_buffers(backbone: nn.Module) -> bool:
+    """Return whether timm could rebuild every tensor that is not stored, such as rope's table or Swin's mask."""
+    for buffer in backbone.buffers():
+        buffer.zero_()  # PIM runs the backbone before the weights arrive, and a stray index would be out of range.
+    for module in backbone.modules():
+        if any(isinstance(value, Tensor) for value in vars(module).values()):
+            return False
+        if rebuild := getattr(module, "init_non_persistent_buffers", None):
+            rebuild()
+        elif any(name not in module.state_dict() for name, _ in module.named_buffers(recurse=False)):
+            return False
+    return True
 
 
 def with_weights(config: MemberConfig, weights: dict[str, Tensor], classes: int, device: torch.device) -> Network:
     """For prediction only."""
-    with _WithoutInitialising():
-        network = trained_part(_build(config, classes, load=False), config)
+    with torch.random.fork_rng(devices=[]):
+        network = trained_part(_build(config, classes, _empty_backbone), config)
     network.load_state_dict(weights, assign=True)
     if config.model.head == "linear":
-        skip_unread_tokens(network.backbone)
-    if config.tta.merge_tokens:
-        merge_tokens(network.backbone)
+        speed_up_prediction(network.backbone, config.tta.merge_tokens)
     return _placed(network, device)
 
 
@@ -132,7 +141,6 @@ def restore_whole(config: MemberConfig, weights: dict[str, Tensor], classes: int
     if not config.is_linear_probe:
         network.load_state_dict(weights, strict=False)
     elif not set_head(network, weights, config.model.size):
-        raise InputError(
-            f"{config.model.backbone} has a head of its own kind, which cannot take a fitted one. Fine-tune it."
-        )
+        name = config.model.backbone
+        raise InputError(f"{name} has a head of its own kind, which cannot take a fitted one. Fine-tune it.")
     return network

@@ -3,10 +3,9 @@
 from typing import Any, Protocol
 
 import torch
-from timm.models import VisionTransformer
 from torch import Tensor, nn
 
-from snakeclef.errors import InputError
+from snakeclef.vision.models.timm_patches import keep_last_blocks, tuned_blocks_of
 from snakeclef.vision.training.losses import Loss
 
 # The share of the patch tokens that tuned blocks see in training. It stands in for augmentation, and halves the work.
@@ -68,7 +67,7 @@ class Trunk(nn.Module):
         self.network, self.normalise = network, network.normalise
         self.tokens: list[Tensor] = []
         if tuned_blocks:
-            first_tuned = _blocks(network, tuned_blocks)[-tuned_blocks]
+            first_tuned = tuned_blocks_of(network.backbone, tuned_blocks)[0]
             first_tuned.register_forward_pre_hook(lambda _, inputs: self.tokens.append(inputs[0]))
 
     def forward(self, images: Tensor) -> Tensor:
@@ -93,10 +92,8 @@ class Top(Network):
 
     def __init__(self, network: Network, tuned_blocks: int) -> None:
         super().__init__(network.backbone)
-        self.backbone.blocks = _blocks(network, tuned_blocks)[-tuned_blocks:]
+        keep_last_blocks(self.backbone, tuned_blocks)
         self.mean, self.std = network.mean, network.std
-        for name in ("patch_embed", "pos_embed", "cls_token", "reg_token", "norm_pre"):
-            setattr(self.backbone, name, None)
 
     def normalise(self, pixels: Tensor) -> Tensor:
         return pixels.float()
@@ -119,9 +116,3 @@ class FittedHead(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         with torch.autocast(input.device.type, enabled=False):
             return super().forward(input)
-
-
-def _blocks(network: Network, tuned_blocks: int) -> Any:
-    if type(network.backbone) is not VisionTransformer or tuned_blocks > len(network.backbone.blocks):
-        raise InputError(f"tuned_blocks = {tuned_blocks} needs a plain ViT with that many blocks. Set it to 0.")
-    return network.backbone.blocks

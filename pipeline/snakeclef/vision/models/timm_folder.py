@@ -2,17 +2,16 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
-from timm.models._hub import save_config_for_hf
+from timm.models import save_for_hf
 
 from snakeclef.config.member import MemberConfig
 from snakeclef.vision.models.building import with_weights
 from snakeclef.vision.models.network import Network
 from snakeclef.vision.models.weights import load_weights, save_weights
 
-BACKBONE, HEAD, CONFIG = "model.safetensors", "pim.safetensors", "config.json"
+BACKBONE, HEAD = "model.safetensors", "pim.safetensors"
 
 
 def save_network(
@@ -34,8 +33,8 @@ def save_network(
     for stale in ("test_input_size", "test_crop_pct"):
         backbone.pretrained_cfg.pop(stale, None)
     labels = {"label_names": list(classes), "label_descriptions": dict(zip(classes, names, strict=True))}
-    path: Any = folder / CONFIG  # timm asks for a str, and its older versions need a Path
-    save_config_for_hf(backbone, path, {} if added else labels, backbone.shaping_arguments)
+    # With neither format named, timm writes only the config. Our weights file also holds the class map.
+    save_for_hf(backbone, str(folder), {} if added else labels, backbone.shaping_arguments, safe_serialization=None)  # type: ignore[arg-type]
 
 
 def load_network(config: MemberConfig, classes: Sequence[str], folder: Path, device: torch.device) -> Network:

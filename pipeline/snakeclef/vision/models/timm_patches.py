@@ -1,5 +1,6 @@
-"""Changes to timm's blocks that keep their maths and their weights' names, and save time."""
+"""Every change to timm's blocks. Each leaves a block as it is unless it is just the one that it was written for."""
 
+import inspect
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -10,7 +11,21 @@ import torch.nn.functional as F
 from timm.models.vision_transformer import Attention, Block, VisionTransformer
 from torch import Tensor, nn
 
+from snakeclef.errors import InputError
+from snakeclef.runtime.host import has_bf16_cpu
+
+# The layers of timm's classes, and the arguments of their `forward`, as the changes here expect them.
+LAYERS: dict[type[nn.Module], set[str]] = {
+    Block: {"norm1", "attn", "ls1", "drop_path1", "norm2", "mlp", "ls2", "drop_path2"},
+    Attention: {"qkv", "q_norm", "k_norm", "attn_drop", "norm", "proj", "proj_drop"},
+}
+ARGUMENTS = ["self", "x", "attn_mask", "is_causal"]
 MERGE_DEPTH = 2 / 3  # Merging tokens earlier saves more, and moves the logits more.
+
+
+def _is_stock(module: nn.Module, kind: type[nn.Module]) -> bool:
+    layers, arguments = dict(module.named_children()), inspect.signature(kind.forward).parameters
+    return type(module) is kind and set(layers) == LAYERS[kind] and list(arguments) == ARGUMENTS
 
 
 def _add_branch(tokens: Tensor, rows: Tensor | None, scale: Tensor, *layers: nn.Module) -> Tensor:
@@ -28,9 +43,9 @@ class SkippingBlock(Block):
 
     add_branch: Callable[..., Tensor]
 
-    def forward(self, x: Tensor, *arguments: Any, **options: Any) -> Tensor:
-        if not self.training:
-            return super().forward(x, *arguments, **options)
+    def forward(self, x: Tensor, attn_mask: Tensor | None = None, is_causal: bool = False) -> Tensor:
+        if not self.training or attn_mask is not None or is_causal:
+            return super().forward(x, attn_mask, is_causal)
         x = self._add(x, self.drop_path1, self.norm1, self.attn, self.ls1)
         return self._add(x, self.drop_path2, self.norm2, self.mlp, self.ls2)
 
@@ -48,9 +63,7 @@ class SkippingBlock(Block):
 
 def skip_dropped_work(backbone: nn.Module, compiled: bool) -> bool:
     """Return whether the backbone has such blocks. If `compiled`, their branches are, for any count of rows."""
-    blocks = [module for module in backbone.modules() if type(module) in (Block, SkippingBlock)]
-    if compiled:  # two branches; all, some or one of the rows; frozen or not; each phase
-        torch._dynamo.config.cache_size_limit = 64
+    blocks = [module for module in backbone.modules() if type(module) is SkippingBlock or _is_stock(module, Block)]
     add_branch = torch.compile(_add_branch) if compiled else _add_branch
     for block in blocks:
         block.__class__ = SkippingBlock
@@ -61,24 +74,19 @@ def skip_dropped_work(backbone: nn.Module, compiled: bool) -> bool:
 class ClassTokenBlock(Block):
     """A last block for prediction, where the head reads the class token alone."""
 
-    def forward(self, x: Tensor, attn_mask: Tensor | None = None, *_: Any, **__: Any) -> Tensor:
-        x = x[:, :1] + self.ls1(self.attn(self.norm1(x), attn_mask=attn_mask)[:, :1])
+    def forward(self, x: Tensor, attn_mask: Tensor | None = None, is_causal: bool = False) -> Tensor:
+        x = x[:, :1] + self.ls1(self.attn(self.norm1(x), attn_mask=attn_mask, is_causal=is_causal)[:, :1])
         return torch.add(x, self.ls2(self.mlp(self.norm2(x))))
-
-
-def skip_unread_tokens(backbone: Any) -> None:
-    if type(backbone) is VisionTransformer and backbone.global_pool == "token" and type(backbone.blocks[-1]) is Block:
-        backbone.blocks[-1].__class__ = ClassTokenBlock
 
 
 def suit_attention_to_the_cpu(network: nn.Module) -> None:
     """With bf16 but no AMX, torch's fused attention takes three times as long as two matrix products."""
-    if not torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported():
+    if not has_bf16_cpu() or has_bf16_cpu("amx_bf16"):
         return
     for module in network.modules():
         if hasattr(module, "fused_attn"):
             module.fused_attn = False  # type: ignore[assignment]
-        if type(module) is Attention:
+        if isinstance(module, Attention) and _is_stock(module, Attention):
             module.qkv.register_forward_hook(partial(_lay_out_by_head, module.num_heads))
 
 
@@ -99,15 +107,15 @@ class MergingBlocks(nn.Sequential):
         for block in blocks[:split]:
             tokens = block(tokens)
         first, staying, leaving = tokens[:, : self.prefix], tokens[:, self.prefix :: 2], tokens[:, self.prefix + 1 :: 2]
-        likeness = leaving @ F.normalize(staying, dim=2).mT
-        nearest = likeness.argmax(2, keepdim=True)
+        similarity = leaving @ F.normalize(staying, dim=2).mT
+        nearest = similarity.argmax(2, keepdim=True)
         # A product, since scatter_add on a GPU sums in a different order each time.
         with torch.autocast(tokens.device.type, enabled=False):
-            joins = torch.zeros_like(likeness, dtype=tokens.dtype).scatter_(2, nearest, 1).mT
+            joins = torch.zeros_like(similarity, dtype=tokens.dtype).scatter_(2, nearest, 1).mT
             sizes = 1 + joins.sum(2)  # [photos, staying]
             tokens = torch.cat([first, (staying + joins @ leaving) / sizes[..., None]], 1)
         # A merged token draws the attention of all the patches in it.
-        bias = F.pad(sizes.log(), (self.prefix, 0))[:, None, None].to(likeness.dtype)
+        bias = F.pad(sizes.log(), (self.prefix, 0))[:, None, None].to(similarity.dtype)
         for block in blocks[split:]:
             tokens = block(tokens, attn_mask=bias)
         if tokens.shape[1] == 1:  # only the class token is read
@@ -116,7 +124,26 @@ class MergingBlocks(nn.Sequential):
         return torch.cat([tokens, tokens[:, self.prefix :].take_along_dim(nearest, 1)], 1)
 
 
-def merge_tokens(backbone: Any) -> None:
-    if type(backbone) is VisionTransformer and all(isinstance(block, Block) for block in backbone.blocks):
+def speed_up_prediction(backbone: Any, merge_tokens: bool) -> None:
+    """For a plain ViT with a linear head."""
+    if type(backbone) is not VisionTransformer or not all(_is_stock(block, Block) for block in backbone.blocks):
+        return
+    if backbone.global_pool == "token":
+        backbone.blocks[-1].__class__ = ClassTokenBlock
+    if merge_tokens:
         backbone.blocks.__class__ = MergingBlocks
         backbone.blocks.prefix = backbone.num_prefix_tokens  # type: ignore[assignment]
+
+
+def tuned_blocks_of(backbone: Any, count: int) -> Any:
+    """The last `count` blocks."""
+    if type(backbone) is not VisionTransformer or count > len(backbone.blocks):
+        raise InputError(f"tuned_blocks = {count} needs a plain ViT with that many blocks. Set it to 0.")
+    return backbone.blocks[-count:]
+
+
+def keep_last_blocks(backbone: Any, count: int) -> None:
+    """Drop the embedding and the earlier blocks, whose output is cached."""
+    backbone.blocks = tuned_blocks_of(backbone, count)
+    for name in ("patch_embed", "pos_embed", "cls_token", "reg_token", "norm_pre"):
+        setattr(backbone, name, None)

@@ -25,7 +25,7 @@ class GraphLayer(nn.Module):
         self.adjacency = nn.Parameter((torch.eye(super_nodes) + 1) / 100)
         self.gate = nn.Parameter(torch.full((1,), 1e-3))  # not zero, so that q and k learn from the first step
         self.convolution = nn.Linear(width, width)
-        # Not BatchNorm, whose result would depend on the batch a card takes.
+        # Not BatchNorm, whose result would depend on the micro-batch.
         self.norm = nn.LayerNorm(width)
 
     def forward(self, nodes: Tensor) -> Tensor:

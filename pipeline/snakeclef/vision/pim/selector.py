@@ -1,4 +1,4 @@
-"""The weakly supervised selector: classify every point of a map, and keep the surest."""
+"""The weakly supervised selector: classify every point of a map, and keep the most confident."""
 
 from typing import NamedTuple
 

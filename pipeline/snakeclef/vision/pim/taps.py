@@ -10,7 +10,7 @@ MAPS = 4
 
 def four_maps(backbone: Any, images: Tensor) -> list[Tensor]:
     """The last four stages, or a plain ViT's last four blocks: each [photos, height, width, channels]."""
-    if isinstance(backbone, SwinTransformer | SwinTransformerV2):
+    if type(backbone) in (SwinTransformer, SwinTransformerV2):
         return _swin_maps(backbone, images)
     options = {"indices": MAPS, "norm": True, "stop_early": True, "intermediates_only": True}
     if getattr(backbone, "cls_token", None) is not None and hasattr(backbone, "num_prefix_tokens"):

@@ -45,7 +45,8 @@ def of_each_member(plan: Plan, machine: Machine) -> dict[str, DryRun]:
     dry_runs = {}
     for member, job in {job.member: job for job, _ in plan}.items():
         steps = {step for other, theirs in plan if other.member == member for step in theirs}
-        dry_runs[member] = dry_run(job, steps, machine)
+        with machine.tuned():
+            dry_runs[member] = dry_run(job, steps, machine)
         machine.free_memory()
     return dry_runs
 

@@ -1,12 +1,13 @@
 """One gradient step, with no wait for the device and one gradient exchange."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from snakeclef.config.member import MemberConfig
 from snakeclef.vision.data.augment import erase_and_mix, seed_globals
@@ -64,7 +65,7 @@ class Trainer:
             torch.manual_seed(seed_globals(config.start.seed, *step.start, self.machine.world.rank, number, 1))
             targets = soft_targets(labels, self.classes, config.criterion.label_smoothing)
             images, targets = erase_and_mix(self.network.normalise(pixels), targets, config.augmentation)
-            with nullcontext() if number == len(step.micro_batches) - 1 else self.no_sync():
+            with self.machine.tuned(), nullcontext() if number == len(step.micro_batches) - 1 else self.no_sync():
                 with self.machine.autocast():
                     loss = self.objective(images, targets, weights)
                 self.scaler.scale(loss).backward()
@@ -87,9 +88,9 @@ class Trainer:
         """After a step that is this share of the run. At first it is a plain mean, which forgets the start."""
         if self.average:
             weight = min(1, share_of_run / min(done, self.config.training.averaging))
-            torch._foreach_lerp_(self.average, self.averaged, weight)
+            get_ema_multi_avg_fn(decay=1 - weight)(self.average, self.averaged, None)
             if done >= 1:
-                torch._foreach_copy_(self.averaged, self.average)
+                _copy(self.average, self.averaged)
 
     def state(self) -> dict[str, Any]:
         return {
@@ -102,8 +103,7 @@ class Trainer:
     def restore(self, state: dict[str, Any]) -> None:
         self.network.load_state_dict(state["network"])
         self.optimiser.load_state_dict(state["optimiser"])
-        for average, saved in zip(self.average, state.get("average", []), strict=True):
-            average.copy_(saved)
+        _copy(state.get("average", []), self.average)
         if self.fixed_scale is None and state["scaler"]["scale"] > 1:  # saved under fp16 too
             self.scaler.load_state_dict(state["scaler"])
 
@@ -111,4 +111,9 @@ class Trainer:
         """BatchNorm learns in the forward pass, where skipping the step does not protect it."""
         now = torch.cat(self.statistics)
         sound = torch.where(now.isfinite().all(), now, before)
-        torch._foreach_copy_(self.statistics, list(sound.split([len(buffer) for buffer in self.statistics])))
+        _copy(sound.split([len(buffer) for buffer in self.statistics]), self.statistics)
+
+
+def _copy(sources: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
+    for source, target in zip(sources, targets, strict=True):
+        target.copy_(source)
