@@ -4,20 +4,22 @@ import tempfile
 import time
 from pathlib import Path
 
+import cv2
 import numpy as np
 import pandas as pd
 import torch
 from PIL import Image
-from snakeclef.vision.task import Task
 
 import stock
 from measure import Row
 from snakeclef import imaging
 from snakeclef.config.loading import load_recipe, recipe_path
+from snakeclef.runtime.job import FoldJob
 from snakeclef.stopping import Stop
 from snakeclef.tables.finding import list_photos
-from snakeclef.vision.data.datasets import PhotoFeed
+from snakeclef.vision.data.datasets import augmented_photos
 from snakeclef.vision.data.photos import ShrunkPhotos
+from snakeclef.workspace import Workspace
 
 BATCH, ROUNDS = 32, 30
 TARGETS = {"paper": 2, "fast": 4}
@@ -35,39 +37,30 @@ def write_synthetic(folder: Path) -> Path:
 
 def rows(photos: Path | None) -> list[Row]:
     torch.set_num_threads(1)
+    cv2.setNumThreads(0)  # as in a loader's worker
     with tempfile.TemporaryDirectory() as temporary:
         folder = photos or write_synthetic(Path(temporary))
         locations = list_photos(folder)[:256]
         table = pd.DataFrame([imaging.check(folder / location) for location in locations])
-        table = table.assign(location=locations, usable=True, class_id="0")
+        table = table.assign(location=locations, usable=True, class_id="0", fold=0)
         models = {name: load_recipe(recipe_path(name)).trained_members["vit-l-384"] for name in TARGETS}
         transform = stock.training_transform(models["paper"], on_device=True)
         baseline = stock.Photos([folder / location for location in locations], [0] * len(table), transform)
         loaders, seconds = {"timm": lambda _, index: baseline[index]}, dict.fromkeys(["timm", *TARGETS], 0.0)
         for name, model in models.items():
-            task = Task(
-                "",
-                "",
-                model.model_copy(update={"phases": ()}),
-                pd.Index(["0"]),
-                folder,
-                Path(temporary),
-                "",
-                None,
-                table,
-                table,
-            )
+            workspace = Workspace(Path(temporary))
+            job = FoldJob(name, model.replace(phases=()), None, pd.Index(["0"]), table, table, folder, workspace)
             began = time.process_time()
-            if pack := ShrunkPhotos.plan(task.cache, table, model):
+            if pack := ShrunkPhotos.plan(workspace.cache, table, model):
                 pack.write(folder, Stop())  # once, for all the recipe's epochs
-                epochs = sum(member.epochs for member in load_recipe(recipe_path(name)).trained_members.values())
+                members = load_recipe(recipe_path(name)).trained_members.values()
+                epochs = sum(member.training.epochs for member in members)
                 seconds[name] = (time.process_time() - began) / len(table) / epochs * BATCH * ROUNDS
-            items = PhotoFeed(task, pack).training((124, 116, 104))
+            items = augmented_photos(job, (124, 116, 104), pack)
             loaders[name] = lambda epoch, index, items=items: items[epoch, index, 1]
         # Each pair of epoch and photo has one draw, so there must be enough pairs.
-        pairs = [
-            (number // len(table) % models["fast"].epochs, number % len(table)) for number in range(BATCH * ROUNDS)
-        ]
+        epochs = models["fast"].training.epochs
+        pairs = [(number // len(table) % epochs, number % len(table)) for number in range(BATCH * ROUNDS)]
         for start in range(0, len(pairs), BATCH):
             for name, load in loaders.items():
                 began = time.process_time()

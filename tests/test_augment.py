@@ -1,37 +1,42 @@
+import inspect
 import itertools
+import re
 import subprocess
 import sys
 
 import numpy as np
 import pytest
 import torch
-from PIL import ExifTags, Image
+from PIL import Image
 from timm.data import Mixup, create_transform, rand_augment_transform
 from torchvision import transforms
 
 from helpers import PAPER_AUGMENTATION, ROOT, machine, tiny_config
-from snakeclef.vision.data.augment import PhotoAugmentation, erase_and_mix, seed_globals
+from snakeclef.errors import InputError
+from snakeclef.vision.data.augment import REFUSED, TRANSFORMS, PhotoAugmentation, erase_and_mix, seed_globals
 from snakeclef.vision.data.datasets import TrainingDataset, loading
 from snakeclef.vision.data.randaugment import create_randaugment
 from snakeclef.vision.data.views import cut_views
 from snakeclef.vision.training.losses import soft_targets
 
 PHOTO = Image.fromarray(np.random.default_rng(0).integers(0, 255, (50, 70, 3), np.uint8))
-TURNED = Image.Exif()
-TURNED[ExifTags.Base.Orientation] = 6
+JITTER = {"name": "ColorJitter", "hue": 0.05, "p": 0.5}
+EITHER = {"name": "OneOf", "p": 1, "transforms": [{"name": "GaussNoise"}, {"name": "Affine", "rotate": [-20, 20]}]}
 
 
 def test_draws_follow_seed_epoch_and_photo_whatever_the_workers():
-    tickets = [[(epoch, photo, 1)] for epoch in range(3) for photo in range(4)]
+    batch_indices = [[(epoch, photo, 1)] for epoch in range(3) for photo in range(4)]
 
     def draw(workers, seed=0):
-        augment = PhotoAugmentation(tiny_config(seed=seed, **PAPER_AUGMENTATION), (124, 116, 104))
+        augment = PhotoAugmentation(
+            tiny_config(seed=seed, transforms=[JITTER, EITHER], **PAPER_AUGMENTATION), (124, 116, 104)
+        )
         items = TrainingDataset(lambda epoch, index: augment(PHOTO, epoch, index), np.zeros(4))
-        with loading(items, tickets, machine(workers=workers)) as next_batch:
-            return [next_batch()[0].numpy().tobytes() for _ in tickets]
+        with loading(items, batch_indices, machine(workers=workers)) as next_batch:
+            return [next_batch()[0].numpy().tobytes() for _ in batch_indices]
 
     assert draw(0) == draw(1) == draw(2)
-    assert len({*draw(2), *draw(0, seed=1)}) == 2 * len(tickets)
+    assert len({*draw(2), *draw(0, seed=1)}) == 2 * len(batch_indices)
 
 
 def test_importing_albumentations_opens_no_connection():
@@ -108,3 +113,72 @@ def test_the_whole_view_is_the_photo_squeezed_into_a_square():
     centre, whole = cut_views(PHOTO, model := tiny_config(size=28), ("centre", "whole-flip"))
     np.testing.assert_array_equal(centre, cut_views(PHOTO, model, ("centre",))[0])
     np.testing.assert_allclose(whole[:, ::-1], PHOTO.resize((28, 28), Image.Resampling.BICUBIC), atol=2)
+
+
+def augmentation(*transforms, **settings):
+    return PhotoAugmentation(tiny_config(transforms=transforms, **settings), (0, 0, 0))
+
+
+@pytest.mark.parametrize("group", [None, "OneOf", "SomeOf", "Sequential"])
+def test_a_listed_transform_follows_the_crop_and_flip(group):
+    invert = {"name": "InvertImg", "p": 1}
+    listed, plain = augmentation({"name": group, "p": 1, "transforms": [invert]} if group else invert), augmentation()
+    for index in range(8):
+        np.testing.assert_array_equal(listed(PHOTO, 0, index), 255 - plain(PHOTO, 0, index))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_every_transform_that_is_accepted_follows_the_seed():
+    accepted = []
+    for name in TRANSFORMS:
+        try:
+            one, other = (augmentation({"name": name, "p": 1}) for _ in range(2))
+        except InputError:
+            continue
+        accepted.append(name)
+        one(PHOTO, 0, 0)
+        np.testing.assert_array_equal(one(PHOTO, 1, 2), other(PHOTO, 1, 2), name)
+    assert len(accepted) > 60
+
+
+def test_no_transform_that_takes_code_or_files_is_accepted():
+    for name, kind in TRANSFORMS.items():
+        if {"read_fn", "font_path", "metadata_key", "image"} & set(inspect.signature(kind.__init__).parameters):
+            assert re.search(REFUSED, name), name
+
+
+@pytest.mark.parametrize(
+    ("transform", "cause"),
+    [
+        ({"name": "ColourJitter"}, "Did you mean ColorJitter?"),
+        ({"name": "load"}, "no image transform 'load'"),
+        ({"name": "ToTensorV2"}, "no image transform"),
+        ({"name": "Lambda", "image": "print"}, "Lambda needs code"),
+        ({"name": "TextImage", "font_path": "font.ttf"}, "TextImage needs code, a file"),
+        ({"name": "MaskDropout"}, "MaskDropout needs"),
+        ({"name": "ColorJitter", "hew": 0.1}, "no argument hew. It takes brightness, contrast, saturation, hue, p."),
+        ({"name": "ColorJitter", "hue": [-3, 3]}, "ColorJitter does not work with these arguments: hue"),
+        ({"name": "Blur", "blur_limit": "much"}, "blur_limit"),
+        ({"name": "OneOf"}, "transforms"),
+        ({"name": "Resize", "height": 8, "width": 8}, "size or dtype"),
+        ({"name": "RandomScale", "p": 0.001}, "size or dtype"),
+        ({"name": "SomeOf", "p": 0.001, "transforms": [JITTER, {"name": "Normalize"}]}, "Normalize changes"),
+    ],
+)
+def test_a_transform_that_cannot_work_is_refused(transform, cause):
+    with pytest.raises(InputError, match=re.escape(cause)):
+        augmentation(transform)
+
+
+def test_a_recipes_transforms_shape_training_and_a_bad_one_stops_it_first(project):
+    recipe = project.folder / "tiny.toml"
+    project.run("train", out="plain")
+    either = '{name = "OneOf", transforms = [{name = "ToGray"}, {name = "Affine", rotate = [-20, 20]}]}'
+    recipe.write_text(recipe.read_text() + f'transforms = [{{name = "ColorJitter", hue = 0.05, p = 0.5}}, {either}]')
+    for bad, cause in {'{name = "Blurr"}': "Did you mean Blur?", '{name = "Blur", p = 2}': "p = 2"}.items():
+        assert cause in project.refusal("train", "--set", f"members.tiny.transforms=[{bad}]")
+    assert not project.files("metrics.jsonl")
+    project.run()
+    project.run("train", "--set", "hardware.workers=2", out="again")
+    torch.testing.assert_close(project.weights(), project.weights("again"), rtol=0, atol=0)
+    assert not project.weights()["backbone.pos_embed"].equal(project.weights("plain")["backbone.pos_embed"])

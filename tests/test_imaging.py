@@ -1,16 +1,18 @@
 import io
 import struct
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pandas as pd
 import pytest
-from PIL import Image
+from PIL import Image, ImageFile
+from timm.data.transforms import RandomResizedCropAndInterpolation
 
 from helpers import tiny_config
 from snakeclef import imaging
 from snakeclef.stopping import Stop
 from snakeclef.vision.data import views
-from snakeclef.vision.data.augment import PhotoAugmentation
+from snakeclef.vision.data.augment import PhotoAugmentation, seed_globals
 from snakeclef.vision.data.photos import Photos, ShrunkPhotos
 
 RAMP = np.tile(np.arange(256), (4, 1))
@@ -45,7 +47,7 @@ def test_a_photo_is_turned_upright():
     assert imaging.decode(saved(Image.new("RGB", (30, 10)), "JPEG", exif=exif)).size == (10, 30)
 
 
-def test_the_check_tells_faults_apart(tmp_path, monkeypatch):
+def test_the_check_tells_faults_apart(tmp_path):
     whole = saved(Image.effect_noise((64, 48), 50), "JPEG")
     for name, content in {"whole.": whole, "cut": whole[: len(whole) // 2], "text": b"<html>", "empty": b""}.items():
         (tmp_path / name).write_bytes(content)
@@ -58,20 +60,58 @@ def test_the_check_tells_faults_apart(tmp_path, monkeypatch):
         "missing",
     ]
     assert [bool(check.digest) for check in found.values()] == [True, True, False, False, False]
-    monkeypatch.setattr(imaging, "MAX_PIXELS", 1000)
-    assert "over the limit" in imaging.check(tmp_path / "whole.").problem
 
 
-def test_the_pixel_limit_is_above_a_phones_and_is_applied_before_decoding(tmp_path, monkeypatch):
-    def claiming(width, height):
-        content = saved(Image.new("L", (8, 8)), "JPEG")
-        at = content.index(b"\xff\xc0") + 5
-        return content[:at] + height.to_bytes(2) + width.to_bytes(2) + content[at + 4 :]
+def claiming(width, height):
+    content = saved(Image.new("L", (8, 8)), "JPEG")
+    at = content.index(b"\xff\xc0") + 5
+    return content[:at] + height.to_bytes(2) + width.to_bytes(2) + content[at + 4 :]
 
-    assert imaging.open_photo(claiming(16320, 12240)).size == (16320, 12240)
-    monkeypatch.setattr("PIL.ImageFile.ImageFile.load", lambda _: pytest.fail("decoded"))
+
+def test_the_pixel_limit_is_above_a_phones(tmp_path):
+    (phone := tmp_path / "phone").write_bytes(claiming(16320, 12240))
+    assert imaging.looks_like_a_photo(phone)
+    assert imaging.check(phone)[1:3] == (12240, "")
+    assert imaging.decode(phone.read_bytes(), 100).size == (2040, 1530)
     (tmp_path / "huge.jpg").write_bytes(claiming(60000, 60000))
-    assert "over the limit of 250 megapixels" in imaging.check(tmp_path / "huge.jpg").problem
+    assert (
+        imaging.check(tmp_path / "huge.jpg").problem == "unreadable: 60000 x 60000 is over the limit of 250 megapixels"
+    )
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "TIFF", "BMP", "GIF"])
+def test_a_truncated_photo_is_used_as_pillow_would_use_it(kind, monkeypatch):
+    whole = saved(NOISE, kind)
+    cut = whole[: 2 * len(whole) // 3]
+    ours = np.asarray(imaging.decode(cut))
+    monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
+    np.testing.assert_array_equal(ours, Image.open(io.BytesIO(cut)).convert("RGB"))
+    assert ours.any()
+
+
+def test_no_thread_of_the_host_sees_pillows_guards_change(monkeypatch):
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 100)
+    cut, seen = saved(NOISE, "PNG")[:9000], set()
+    with ThreadPoolExecutor(2) as pool:
+        photos = [pool.submit(imaging.decode, cut) for _ in range(2)]
+        while wait(photos, 0.001).not_done:
+            seen.add((Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES))
+    assert seen == {(100, False)}
+    assert [photo.result().size for photo in photos] == [(64, 64)] * 2
+
+
+@pytest.mark.parametrize("progressive", [False, True])
+@pytest.mark.parametrize("interpolation", ["bicubic", "bilinear"])
+def test_training_crops_of_a_jpeg_are_crops_of_the_whole_photo(tmp_path, progressive, interpolation):
+    NOISE.resize((200, 150)).save(tmp_path / "a.jpg", progressive=progressive)
+    photos, whole = Photos.of(tmp_path, pd.DataFrame({"location": ["a.jpg"]})), Image.open(tmp_path / "a.jpg")
+    augment = PhotoAugmentation(tiny_config(crop_area=0.08, flip=0, interpolation=interpolation), (0, 0, 0))
+    for epoch in range(20):
+        ours = augment(photos.for_training(0), epoch, 0)
+        np.testing.assert_array_equal(ours, augment(np.array(whole), epoch, 0))
+        seed_globals(0, epoch, 0)
+        timms = RandomResizedCropAndInterpolation(32, interpolation=interpolation)(whole)
+        assert np.abs(ours - np.asarray(timms, int)).mean() < 2
 
 
 def grey_tiff(data, bits, sample_format, photometric=1):
@@ -103,14 +143,13 @@ def test_deep_grey_keeps_its_levels(kind):
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
-@pytest.mark.parametrize("lazily", [False, True])
-def test_damaged_exif_does_not_spoil_a_photo(kind, lazily):
+def test_damaged_exif_does_not_spoil_a_photo(kind):
     photo = Image.new("RGB", (30, 10))
-    assert imaging.decode(saved(photo, kind, exif=b"Exif\0\0not a TIFF header"), lazily=lazily).size == (30, 10)
+    assert imaging.decode(saved(photo, kind, exif=b"Exif\0\0not a TIFF header")).size == (30, 10)
     # A good orientation, and text where the resolution's number belongs.
     entries = struct.pack("<HHIIHHI4s", 0x0112, 3, 1, 6, 0x011A, 2, 4, b"abc\0")
     exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + entries + bytes(4)
-    assert imaging.decode(saved(photo, kind, exif=exif), lazily=lazily).size == (10, 30)
+    assert imaging.decode(saved(photo, kind, exif=exif)).size == (10, 30)
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "MPO", "PNG", "TIFF", "HEIF", "BMP", "GIF"])

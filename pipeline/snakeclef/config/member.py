@@ -86,6 +86,8 @@ class Transform(Config):
 
     model_config = ConfigDict(extra="allow")
     name: str
+    p: float | None = Field(default=None, ge=0, le=1)
+    transforms: tuple["Transform", ...] = ()  # what a OneOf or SomeOf chooses from
 
 
 class ModelConfig(Config):

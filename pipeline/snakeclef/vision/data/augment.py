@@ -1,11 +1,12 @@
 """Training augmentation. A photo's draws follow (seed, epoch, photo), whichever worker makes them."""
 
+import difflib
+import inspect
 import os
 import random
+import re
+from typing import Any
 
-os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # or its import calls PyPI
-
-import albumentations
 import cv2
 import numpy as np
 import torch
@@ -15,11 +16,26 @@ from timm.data.random_erasing import RandomErasing
 from timm.data.transforms import RandomResizedCropAndInterpolation
 from torch import Tensor
 
-from snakeclef.config.member import AugmentationConfig, MemberConfig
+from snakeclef.config.member import AugmentationConfig, MemberConfig, Transform
+from snakeclef.errors import InputError
 from snakeclef.vision.data.randaugment import create_randaugment
 from snakeclef.vision.data.views import cut_views, resample, resize
 
-cv2.setNumThreads(0)  # the loader's processes are the parallelism
+# albumentations calls PyPI as it is imported, and only this variable stops it.
+_hosts_choice = os.environ.get("NO_ALBUMENTATIONS_UPDATE")
+os.environ["NO_ALBUMENTATIONS_UPDATE"] = _hosts_choice or "1"
+import albumentations as A  # noqa: E402
+
+if _hosts_choice is None:
+    del os.environ["NO_ALBUMENTATIONS_UPDATE"]
+
+# What a recipe's `transforms` may name. The refused ones take code, files, other photos, masks, boxes or volumes.
+TRANSFORMS: dict[str, Any] = {
+    name: kind
+    for name, kind in inspect.getmembers(A, inspect.isclass)
+    if ".augmentations." in kind.__module__ or name in ("OneOf", "SomeOf", "RandomOrder", "Sequential", "NoOp")
+}
+REFUSED = "Lambda|Text|Overlay|Mosaic|FDA|Matching|Adaptation|MaskDrop|MaskIf|Constrained|BBox|3D|Cubic"
 # OpenCV's quick resize has no antialiasing, and up to this factor needs next to none.
 UNALIASED_SHRINK = 1.5
 
@@ -33,46 +49,73 @@ def seed_globals(*key: int) -> int:
 
 
 class PhotoAugmentation:
-    """Random crop, flip, blur and RandAugment: on the loader's side, in uint8."""
+    """A random crop, then `transforms`, then RandAugment: in the loader's workers, on uint8 [height, width, 3]."""
 
     def __init__(self, config: MemberConfig, fill: tuple[int, ...]) -> None:
-        self.config = config
-        self.steps = [albumentations.RandomCrop(config.model.size, config.model.size)] * config.tta.squash
-        self.steps.append(albumentations.HorizontalFlip(p=config.augmentation.flip))
-        self.steps += [albumentations.GaussianBlur((5, 5), (0.1, 5), p=config.augmentation.blur)] * (
-            config.augmentation.blur > 0
-        )
-        self.randaugment = create_randaugment(config, fill) if config.augmentation.randaugment else None
+        self.config, settings, size = config, config.augmentation, config.model.size
+        # To add an augmentation, add it to this list, or name it in a recipe's `transforms`.
+        self.transforms = [
+            A.HorizontalFlip(p=settings.flip),
+            A.GaussianBlur((5, 5), (0.1, 5), p=settings.blur),
+            *(create_transform(transform, size) for transform in settings.transforms),
+        ]
+        if config.tta.squash:
+            self.transforms.insert(0, A.RandomCrop(size, size))
+        self.randaugment = create_randaugment(config, fill) if settings.randaugment else None
 
-    def __call__(self, photo: Image.Image | np.ndarray, epoch: int, index: int) -> np.ndarray:
+    def __call__(self, photo: np.ndarray, epoch: int, index: int) -> np.ndarray:
         """uint8 [size, size, 3]."""
         seed = seed_globals(self.config.start.seed, epoch, index)
         generators = np.random.default_rng(seed), random.Random(seed + 1)
-        if self.config.augmentation.crop_area < 1 and not self.config.tta.squash:
-            pixels = self._crop(photo)
-        else:
-            photo = Image.fromarray(photo) if isinstance(photo, np.ndarray) else photo
-            pixels = (
-                resize(photo, self.config) if self.config.tta.squash else cut_views(photo, self.config, ("centre",))[0]
-            )
-        for step in self.steps:
-            step.set_random_state(*generators)
-            pixels = step(image=pixels)["image"]
-        pixels = self.randaugment(pixels) if self.randaugment else pixels
+        pixels = self._crop(np.asarray(photo))
+        for transform in self.transforms:
+            transform.set_random_state(*generators)
+            pixels = transform(image=pixels)["image"]
+        if self.randaugment:
+            pixels = self.randaugment(pixels)
         return np.require(pixels, np.uint8, ["C", "W"])
 
-    def _crop(self, photo: Image.Image | np.ndarray) -> np.ndarray:
-        size, mode = self.config.model.size, self.config.augmentation.interpolation
-        frame = Image.new("1", photo.shape[1::-1], None) if isinstance(photo, np.ndarray) else photo  # only its size
-        shape = (self.config.augmentation.crop_area, 1), (3 / 4, 4 / 3)
-        top, left, height, width = RandomResizedCropAndInterpolation.get_params(frame, *shape)
-        bottom, right = top + max(1, height), left + max(1, width)
-        crop = (
-            photo[top:bottom, left:right] if isinstance(photo, np.ndarray) else photo.crop((left, top, right, bottom))
-        )
-        if mode == "bilinear" and max(height, width) <= UNALIASED_SHRINK * size:
-            return cv2.resize(np.asarray(crop), (size, size))
-        return resample(crop, size, size, mode)
+    def _crop(self, photo: np.ndarray) -> np.ndarray:
+        config, settings, size = self.config, self.config.augmentation, self.config.model.size
+        if config.tta.squash:
+            return resize(Image.fromarray(photo), config)
+        if settings.crop_area == 1:
+            return np.asarray(cut_views(Image.fromarray(photo), config, ("centre",))[0])
+        frame = Image.new("1", photo.shape[1::-1], None)  # timm reads only its size.
+        area, aspect = (settings.crop_area, 1), (3 / 4, 4 / 3)
+        top, left, height, width = RandomResizedCropAndInterpolation.get_params(frame, area, aspect)
+        crop = photo[top : top + max(1, height), left : left + max(1, width)]
+        if settings.interpolation == "bilinear" and max(height, width) <= UNALIASED_SHRINK * size:
+            return cv2.resize(crop, (size, size))
+        return resample(crop, size, size, settings.interpolation)
+
+
+def create_transform(transform: Transform, size: int) -> Any:
+    """One of a recipe's `transforms`. It is tried on noise, so that a bad one is met before training."""
+    name, arguments = transform.name, transform.model_dump(exclude={"name"}, exclude_defaults=True)
+    if name not in TRANSFORMS:
+        nearest = "".join(f" Did you mean {near}?" for near in difflib.get_close_matches(name, TRANSFORMS, n=1))
+        raise InputError(f"transforms: albumentations has no image transform {name!r}.{nearest}")
+    if re.search(REFUSED, name):
+        raise InputError(f"transforms: {name} needs code, a file or more than one photo's pixels. Leave it out.")
+    known = list(inspect.signature(TRANSFORMS[name].__init__).parameters)[1:]
+    if unknown := arguments.keys() - known:
+        raise InputError(f"transforms: {name} has no argument {min(unknown)}. It takes {', '.join(known)}.")
+    if transform.transforms:
+        arguments["transforms"] = [create_transform(inner, size) for inner in transform.transforms]
+    if "InitSchema" in vars(TRANSFORMS[name]):
+        arguments["strict"] = True  # Otherwise some bad values only give a warning, and the defaults.
+    noise = np.random.default_rng(0).integers(0, 256, (size, size, 3), np.uint8)
+    try:
+        created = TRANSFORMS[name](**arguments)
+        created.set_random_seed(0)
+        outputs = [created(image=noise.copy(), force_apply=True)["image"] for _ in range(8)]
+    except Exception as error:  # albumentations and OpenCV raise many kinds of error on bad values.
+        cause = " ".join(re.sub(r".*for InitSchema|\[type=.*|For further.*", "", str(error)).split())
+        raise InputError(f"transforms: {name} does not work with these arguments: {cause}") from None
+    if any((output.shape, output.dtype) != (noise.shape, noise.dtype) for output in outputs):
+        raise InputError(f"transforms: {name} changes the photo's size or dtype. It must stay {size} x {size}, uint8.")
+    return created
 
 
 def erase_and_mix(images: Tensor, targets: Tensor, config: AugmentationConfig) -> tuple[Tensor, Tensor]:
@@ -85,9 +128,8 @@ def erase_and_mix(images: Tensor, targets: Tensor, config: AugmentationConfig) -
     if not (config.mixup or config.cutmix):
         return images, targets
     if config.cutmix and (not config.mixup or np.random.rand() < 0.5):
-        (top, bottom, left, right), kept = cutmix_bbox_and_lam(
-            images.shape, np.random.beta(config.cutmix, config.cutmix)
-        )
+        kept = np.random.beta(config.cutmix, config.cutmix)
+        (top, bottom, left, right), kept = cutmix_bbox_and_lam(images.shape, kept)
         box = images[..., top:bottom, left:right]
         box.copy_(box.flip(0))
     else:

@@ -2,6 +2,7 @@
 
 import mmap
 import signal
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -41,7 +42,7 @@ class ViewDataset(Dataset[Any]):
 
 
 def augmented_photos(job: FoldJob, fill: tuple[int, ...], shrunk: ShrunkPhotos | None = None) -> TrainingDataset:
-    from snakeclef.vision.data.augment import PhotoAugmentation  # half a second that prediction is spared
+    from snakeclef.vision.data.augment import PhotoAugmentation  # Prediction is spared this slow import.
 
     photos, config = Photos.of(job.data, job.train, shrunk), job.config
     sizes = [config.size_in(epoch) for epoch in range(config.training.epochs)]
@@ -83,7 +84,7 @@ def unchecked_views(
 def loading(dataset: Dataset[Any], batch_indices: Iterable[list[Any]], machine: Machine) -> Iterator[Callable[[], Any]]:
     """Yield a function that returns the next batch. One set of workers serves all the batches."""
     loader = DataLoader(
-        dataset, batch_sampler=batch_indices, num_workers=machine.workers, worker_init_fn=_leave_signals_to_the_parent,
+        dataset, batch_sampler=batch_indices, num_workers=machine.workers, worker_init_fn=_start_worker,
         multiprocessing_context="fork" if machine.workers else None,  # the dataset holds closures and memory maps
         pin_memory=machine.device.type == "cuda", generator=torch.Generator(),
     )  # fmt: skip
@@ -92,10 +93,13 @@ def loading(dataset: Dataset[Any], batch_indices: Iterable[list[Any]], machine: 
         yield batches.__next__
     finally:
         if machine.workers:
-            batches._shutdown_workers()  # type: ignore[attr-defined]  # now, since they ignore the SIGTERM at exit
+            # The workers ignore the SIGTERM at exit, and a DataLoader has no public way to end them early.
+            batches._shutdown_workers()  # type: ignore[attr-defined]
 
 
-def _leave_signals_to_the_parent(_worker: int) -> None:
-    """A terminal or scheduler signals every process, and the parent needs its workers to finish the step."""
+def _start_worker(_worker: int) -> None:
+    if cv2 := sys.modules.get("cv2"):
+        cv2.setNumThreads(0)  # The workers are the parallelism.
+    # A terminal or scheduler signals every process, and the parent needs its workers to finish the step.
     for number in SIGNALS:
         signal.signal(number, signal.SIG_IGN)

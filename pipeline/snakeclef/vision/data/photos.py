@@ -4,6 +4,7 @@ import io
 import math
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -36,33 +37,29 @@ class Photos:
     """Arrow arrays, since each worker would slowly copy a list of Python strings by counting references."""
 
     folder: Path
-    locations: pa.Array
+    paths: pa.Array
     shrunk: pa.ChunkedArray | None = None
     place_in_shrunk: np.ndarray | None = None
 
     @classmethod
     def of(cls, folder: Path, table: pd.DataFrame, shrunk_photos: "ShrunkPhotos | None" = None) -> Self:
-        locations = pa.array(table["location"].tolist(), pa.string())
+        paths = pa.array(table["location"].tolist(), pa.string())
         if shrunk_photos is None:
-            return cls(folder, locations)
-        return cls(folder, locations, shrunk_photos.open(), places(table["digest"], shrunk_photos.table["digest"]))
+            return cls(folder, paths)
+        return cls(folder, paths, shrunk_photos.open(), places(table["digest"], shrunk_photos.table["digest"]))
 
-    def __len__(self) -> int:
-        return len(self.locations)
-
-    def for_training(self, index: int) -> Image.Image | np.ndarray:
-        """A shrunk photo is our own plain JPEG, so it can go straight into an array."""
-        if self.shrunk is None or self.place_in_shrunk is None or self.place_in_shrunk[index] < 0:
-            return self.open(index)
+    def for_training(self, index: int) -> np.ndarray:
+        """uint8 [height, width, 3]. A shrunk photo is our own plain JPEG, which OpenCV decodes straight to an array."""
         import cv2
 
-        jpeg = np.frombuffer(self.shrunk[self.place_in_shrunk[index]].as_buffer(), np.uint8)
-        if not len(jpeg):
-            return self.open(index)
-        return np.asarray(cv2.imdecode(jpeg, cv2.IMREAD_COLOR_RGB))
+        if self.shrunk is not None and self.place_in_shrunk is not None and self.place_in_shrunk[index] >= 0:
+            jpeg = np.frombuffer(self.shrunk[self.place_in_shrunk[index]].as_buffer(), np.uint8)
+            if len(jpeg):
+                return np.asarray(cv2.imdecode(jpeg, cv2.IMREAD_COLOR_RGB))
+        return np.asarray(self.open(index))
 
     def open(self, index: int, least_side: int | None = None) -> Image.Image:
-        path = self.folder / self.locations[index].as_py()
+        path = self.folder / self.paths[index].as_py()
         try:
             return imaging.decode(path.read_bytes(), least_side)
         except OSError as error:
@@ -94,7 +91,7 @@ class ShrunkPhotos:
         return {start: self.folder / f"{start:08d}.arrow" for start in range(0, len(self.table), SHARD_PHOTOS)}
 
     def bytes_to_write(self) -> float:
-        unwritten = sum(not _is_whole(path) for path in self.shards.values()) / len(self.shards)
+        unwritten = sum(_read_shard(path) is None for path in self.shards.values()) / len(self.shards)
         return unwritten * len(self.table) * self.side**2 * BYTES_PER_SQUARE_SIDE
 
     def has_room(self, reserved: float) -> bool:
@@ -109,28 +106,21 @@ class ShrunkPhotos:
                 rows = range(start, min(start + SHARD_PHOTOS, len(self.table)))
                 if stop.is_due():
                     raise Stopped
-                if not _is_whole(path):
+                if _read_shard(path) is None:
                     shard = pa.table({"jpeg": pa.array(pool.map(shrink, rows), pa.large_binary())})
                     with atomic(path) as draft, pa.ipc.new_file(str(draft), shard.schema) as writer:
                         writer.write_table(shard)
                 bar.update(len(rows))
 
     def open(self) -> pa.ChunkedArray:
-        shards = []
-        for path in self.shards.values():
-            with pa.memory_map(str(path)) as mapped:
-                shards.append(pa.ipc.open_file(mapped).read_all())
-        return pa.concat_tables(shards)["jpeg"]
+        return pa.concat_tables(map(_read_shard, self.shards.values()))["jpeg"]
 
 
-def _is_whole(shard: Path) -> bool:
-    """One that was cut off has lost its footer."""
-    try:
-        with pa.memory_map(str(shard)) as mapped:
-            pa.ipc.open_file(mapped)
-    except (OSError, pa.ArrowInvalid):
-        return False
-    return True
+def _read_shard(path: Path) -> pa.Table | None:
+    """Mapped, not copied. None for a shard that is missing, or was cut off and has lost its footer."""
+    with suppress(OSError, pa.ArrowInvalid), pa.memory_map(str(path)) as mapped:
+        return pa.ipc.open_file(mapped).read_all()
+    return None
 
 
 def _shrink(photos: Photos, side: int, index: int) -> bytes:

@@ -44,21 +44,18 @@ def resize(photo: Image.Image, config: MemberConfig) -> np.ndarray:
 
 def cut_views(photo: Image.Image, config: MemberConfig, views: Sequence[str]) -> np.ndarray:
     """uint8 [views, size, size, 3]."""
-    places = [view.removesuffix("-flip") for view in views]
+    size, places = config.model.size, [view.removesuffix("-flip") for view in views]
     is_strip = not config.tta.squash and max(photo.size) > MAX_ASPECT * min(photo.size)
     pixels = resize(photo, config) if set(places) != {"whole"} and not is_strip else np.empty(0)
     crops = []
     for view, place in zip(views, places, strict=True):
         if place == "whole":
-            crop = resample(photo, config.model.size, config.model.size)
+            crop = resample(photo, size, size)
         elif is_strip:
             crop = _cut_from_strip(photo, config, place)
         else:
-            top, left = (
-                round(share * (room - config.model.size))
-                for share, room in zip(PLACES[place], pixels.shape, strict=False)
-            )
-            crop = pixels[top : top + config.model.size, left : left + config.model.size]
+            top, left = (round(share * (side - size)) for share, side in zip(PLACES[place], pixels.shape, strict=False))
+            crop = pixels[top : top + size, left : left + size]
         crops.append(_mirrored(crop) if view.endswith("-flip") else crop)
     return np.stack(crops)
 
