@@ -54,6 +54,16 @@ def tiny_config(**settings):
     )
 
 
+class InMemory:
+    """Stands for `Photos`, with one decoded photo at every index."""
+
+    def __init__(self, photo):
+        self.pixels = np.asarray(photo)
+
+    def for_training(self, index, choose=None):
+        return self.pixels[choose(*self.pixels.shape[:2])] if choose else self.pixels
+
+
 def machine(device=CPU, **settings):
     return Machine(
         World(device, precision=native_precision(device)),

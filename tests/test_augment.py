@@ -11,7 +11,7 @@ from PIL import Image
 from timm.data import Mixup, create_transform, rand_augment_transform
 from torchvision import transforms
 
-from helpers import PAPER_AUGMENTATION, ROOT, machine, tiny_config
+from helpers import PAPER_AUGMENTATION, ROOT, InMemory, machine, tiny_config
 from snakeclef.errors import InputError
 from snakeclef.vision.data.augment import REFUSED, TRANSFORMS, PhotoAugmentation, erase_and_mix, seed_globals
 from snakeclef.vision.data.datasets import TrainingDataset, loading
@@ -20,6 +20,7 @@ from snakeclef.vision.data.views import cut_views
 from snakeclef.vision.training.losses import soft_targets
 
 PHOTO = Image.fromarray(np.random.default_rng(0).integers(0, 255, (50, 70, 3), np.uint8))
+PHOTOS = InMemory(PHOTO)
 JITTER = {"name": "ColorJitter", "hue": 0.05, "p": 0.5}
 EITHER = {"name": "OneOf", "p": 1, "transforms": [{"name": "GaussNoise"}, {"name": "Affine", "rotate": [-20, 20]}]}
 
@@ -31,7 +32,7 @@ def test_draws_follow_seed_epoch_and_photo_whatever_the_workers():
         augment = PhotoAugmentation(
             tiny_config(seed=seed, transforms=[JITTER, EITHER], **PAPER_AUGMENTATION), (124, 116, 104)
         )
-        items = TrainingDataset(lambda epoch, index: augment(PHOTO, epoch, index), np.zeros(4))
+        items = TrainingDataset(lambda epoch, index: augment(PHOTOS, epoch, index), np.zeros(4))
         with loading(items, batch_indices, machine(workers=workers)) as next_batch:
             return [next_batch()[0].numpy().tobytes() for _ in batch_indices]
 
@@ -89,7 +90,7 @@ def test_a_photo_is_augmented_as_timm_does_it_on_pillow(interpolation):
     ours, errors = PhotoAugmentation(model, (128, 128, 128)), []
     for index in range(150):
         seed_globals(model.start.seed, 0, index)
-        errors.append(np.abs(stock(photo).permute(1, 2, 0).int().numpy() - ours(photo, 0, index)).mean())
+        errors.append(np.abs(stock(photo).permute(1, 2, 0).int().numpy() - ours(InMemory(photo), 0, index)).mean())
     assert np.mean(errors) < 0.5
     assert max(errors) < 5
 
@@ -124,7 +125,7 @@ def test_a_listed_transform_follows_the_crop_and_flip(group):
     invert = {"name": "InvertImg", "p": 1}
     listed, plain = augmentation({"name": group, "p": 1, "transforms": [invert]} if group else invert), augmentation()
     for index in range(8):
-        np.testing.assert_array_equal(listed(PHOTO, 0, index), 255 - plain(PHOTO, 0, index))
+        np.testing.assert_array_equal(listed(PHOTOS, 0, index), 255 - plain(PHOTOS, 0, index))
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -136,8 +137,8 @@ def test_every_transform_that_is_accepted_follows_the_seed():
         except InputError:
             continue
         accepted.append(name)
-        one(PHOTO, 0, 0)
-        np.testing.assert_array_equal(one(PHOTO, 1, 2), other(PHOTO, 1, 2), name)
+        one(PHOTOS, 0, 0)
+        np.testing.assert_array_equal(one(PHOTOS, 1, 2), other(PHOTOS, 1, 2), name)
     assert len(accepted) > 60
 
 

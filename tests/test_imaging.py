@@ -8,7 +8,7 @@ import pytest
 from PIL import Image, ImageFile
 from timm.data.transforms import RandomResizedCropAndInterpolation
 
-from helpers import tiny_config
+from helpers import InMemory, tiny_config
 from snakeclef import imaging
 from snakeclef.stopping import Stop
 from snakeclef.vision.data import views
@@ -42,9 +42,7 @@ def test_every_kind_of_photo_becomes_rgb(photo, kind, colour):
 
 
 def test_a_photo_is_turned_upright():
-    exif = Image.Exif()
-    exif[0x0112] = 6
-    assert imaging.decode(saved(Image.new("RGB", (30, 10)), "JPEG", exif=exif)).size == (10, 30)
+    assert imaging.decode(saved(Image.new("RGB", (30, 10)), "JPEG", exif=turned())).size == (10, 30)
 
 
 def test_the_check_tells_faults_apart(tmp_path):
@@ -100,18 +98,44 @@ def test_no_thread_of_the_host_sees_pillows_guards_change(monkeypatch):
     assert [photo.result().size for photo in photos] == [(64, 64)] * 2
 
 
-@pytest.mark.parametrize("progressive", [False, True])
-@pytest.mark.parametrize("interpolation", ["bicubic", "bilinear"])
-def test_training_crops_of_a_jpeg_are_crops_of_the_whole_photo(tmp_path, progressive, interpolation):
-    NOISE.resize((200, 150)).save(tmp_path / "a.jpg", progressive=progressive)
-    photos, whole = Photos.of(tmp_path, pd.DataFrame({"location": ["a.jpg"]})), Image.open(tmp_path / "a.jpg")
-    augment = PhotoAugmentation(tiny_config(crop_area=0.08, flip=0, interpolation=interpolation), (0, 0, 0))
-    for epoch in range(20):
-        ours = augment(photos.for_training(0), epoch, 0)
-        np.testing.assert_array_equal(ours, augment(np.array(whole), epoch, 0))
+def turned():
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    return exif
+
+
+LARGER = NOISE.resize((203, 157))
+FILES = {
+    "plain": saved(LARGER, "JPEG"),
+    "4:4:4": saved(LARGER, "JPEG", subsampling=0),
+    "restart markers": saved(LARGER, "JPEG", restart_marker_rows=1),
+    "progressive": saved(LARGER, "JPEG", progressive=True),
+    "turned": saved(LARGER, "JPEG", exif=turned()),
+    "grey": saved(LARGER.convert("L"), "JPEG"),
+    "truncated": saved(LARGER, "JPEG")[:-4000],
+    "PNG": saved(LARGER, "PNG"),
+}
+
+
+@pytest.mark.parametrize("kind", FILES)
+def test_training_crops_are_crops_of_the_fully_decoded_photo(tmp_path, kind):
+    (tmp_path / "photo").write_bytes(FILES[kind])
+    photos, whole = Photos.of(tmp_path, pd.DataFrame({"location": ["photo"]})), imaging.decode(FILES[kind])
+    augment = PhotoAugmentation(tiny_config(crop_area=0.08, flip=0), (0, 0, 0))
+    for epoch in range(40):
+        ours = augment(photos, epoch, 0)
+        np.testing.assert_array_equal(ours, augment(InMemory(whole), epoch, 0))
         seed_globals(0, epoch, 0)
-        timms = RandomResizedCropAndInterpolation(32, interpolation=interpolation)(whole)
-        assert np.abs(ours - np.asarray(timms, int)).mean() < 2
+        np.testing.assert_allclose(ours, RandomResizedCropAndInterpolation(32, interpolation="bicubic")(whole), atol=2)
+
+
+def test_a_plain_jpeg_is_decoded_only_down_to_its_crop(monkeypatch):
+    whole, heights, upright = np.asarray(imaging.decode(FILES["plain"])), [], imaging._upright_rgb
+    monkeypatch.setattr(imaging, "_upright_rgb", lambda photo: heights.append(photo.height) or upright(photo))
+    for bottom in range(1, 158):
+        box = slice(0, bottom), slice(3, 200)
+        np.testing.assert_array_equal(imaging.decode_crop(FILES["plain"], lambda *_, box=box: box), whole[box])
+    assert heights == [min(157, bottom + 16) for bottom in range(1, 158)]
 
 
 def grey_tiff(data, bits, sample_format, photometric=1):
@@ -179,7 +203,7 @@ def test_a_strip_is_never_enlarged_whole(size, settings, monkeypatch):
     monkeypatch.setattr(views.F, "interpolate", measured)
     photo, model = Image.new("RGB", size, (10, 200, 30)), tiny_config(**settings)
     cut = views.cut_views(photo, model, [*views.PLACES, "whole", "centre-flip"])
-    augmented = PhotoAugmentation(model, (0, 0, 0))(photo, 0, 0)
+    augmented = PhotoAugmentation(model, (0, 0, 0))(InMemory(photo), 0, 0)
     np.testing.assert_allclose([*cut, augmented], np.broadcast_to((10, 200, 30), (8, 32, 32, 3)), atol=1)
     assert max(areas) < 32 * 32**2
 

@@ -4,6 +4,7 @@ import hashlib
 import io
 import os
 import pickle
+import struct
 import subprocess
 import sys
 from collections.abc import Callable
@@ -22,7 +23,9 @@ THUMBNAIL_SIDE = 32
 Tag = ExifTags.Base
 WHITE_IS_ZERO, SIGNED = 0, 2  # values of TIFF's PhotometricInterpretation and SampleFormat
 JPEG_START, JPEG_END, PNG_START = b"\xff\xd8", b"\xff\xd9", b"\x89PNG"
+BASELINE_FRAME = b"\xff\xc0\x00\x11\x08"  # of a colour JPEG; its height and width follow
 TRUNCATED = "truncated: used as far as it goes"
+ChooseCrop = Callable[[int, int], tuple[slice, slice]]  # height, width -> rows, columns
 Result = TypeVar("Result")
 
 
@@ -38,6 +41,23 @@ class Check(NamedTuple):
 def decode(content: bytes, least_side: int | None = None) -> Image.Image:
     """An upright 8-bit RGB photo. With `least_side`, a JPEG may be decoded smaller, but not below that."""
     return _leniently(_decode, content, least_side)
+
+
+def decode_crop(content: bytes, choose: ChooseCrop) -> np.ndarray:
+    """uint8 [height, width, 3]. An upright baseline JPEG is decoded only as far down as the crop needs."""
+    start = -1
+    with suppress(Exception):  # `decode` deals with an unusual photo.
+        photo = open_photo(content)
+        if photo.format == "JPEG" and photo.fp and photo.getexif().get(Tag.Orientation, 1) == 1:
+            start = content.rfind(BASELINE_FRAME + struct.pack(">HH", photo.height, photo.width), 0, photo.fp.tell())
+    if start < 0:
+        pixels = np.asarray(decode(content))
+        return pixels[choose(*pixels.shape[:2])]
+    rows, columns = choose(photo.height, photo.width)
+    # Colour is interpolated between rows, so the header's new height leaves a margin below the crop.
+    header = BASELINE_FRAME + struct.pack(">H", min(photo.height, rows.stop + 16))
+    top = decode(b"".join([content[:start], header, content[start + len(header) :]]))
+    return np.asarray(top.crop((columns.start, rows.start, columns.stop, rows.stop)))
 
 
 def _decode(content: bytes, least_side: int | None) -> Image.Image:

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from snakeclef.config.member import AugmentationConfig, MemberConfig, Transform
 from snakeclef.errors import InputError
+from snakeclef.vision.data.photos import Photos
 from snakeclef.vision.data.randaugment import create_randaugment
 from snakeclef.vision.data.views import cut_views, resample, resize
 
@@ -63,11 +64,11 @@ class PhotoAugmentation:
             self.transforms.insert(0, A.RandomCrop(size, size))
         self.randaugment = create_randaugment(config, fill) if settings.randaugment else None
 
-    def __call__(self, photo: np.ndarray, epoch: int, index: int) -> np.ndarray:
+    def __call__(self, photos: Photos, epoch: int, index: int) -> np.ndarray:
         """uint8 [size, size, 3]."""
         seed = seed_globals(self.config.start.seed, epoch, index)
         generators = np.random.default_rng(seed), random.Random(seed + 1)
-        pixels = self._crop(np.asarray(photo))
+        pixels = self._crop(photos, index)
         for transform in self.transforms:
             transform.set_random_state(*generators)
             pixels = transform(image=pixels)["image"]
@@ -75,19 +76,20 @@ class PhotoAugmentation:
             pixels = self.randaugment(pixels)
         return np.require(pixels, np.uint8, ["C", "W"])
 
-    def _crop(self, photo: np.ndarray) -> np.ndarray:
-        config, settings, size = self.config, self.config.augmentation, self.config.model.size
-        if config.tta.squash:
-            return resize(Image.fromarray(photo), config)
-        if settings.crop_area == 1:
-            return np.asarray(cut_views(Image.fromarray(photo), config, ("centre",))[0])
-        frame = Image.new("1", photo.shape[1::-1], None)  # timm reads only its size.
-        area, aspect = (settings.crop_area, 1), (3 / 4, 4 / 3)
-        top, left, height, width = RandomResizedCropAndInterpolation.get_params(frame, area, aspect)
-        crop = photo[top : top + max(1, height), left : left + max(1, width)]
-        if settings.interpolation == "bilinear" and max(height, width) <= UNALIASED_SHRINK * size:
+    def _crop(self, photos: Photos, index: int) -> np.ndarray:
+        config, size, interpolation = self.config, self.config.model.size, self.config.augmentation.interpolation
+        if config.trains_on_views:
+            photo = Image.fromarray(photos.for_training(index))
+            return resize(photo, config) if config.tta.squash else cut_views(photo, config, ("centre",))[0]
+        crop = photos.for_training(index, self._random_box)
+        if interpolation == "bilinear" and max(crop.shape[:2]) <= UNALIASED_SHRINK * size:
             return cv2.resize(crop, (size, size))
-        return resample(crop, size, size, settings.interpolation)
+        return resample(crop, size, size, interpolation)
+
+    def _random_box(self, height: int, width: int) -> tuple[slice, slice]:
+        frame, area = Image.new("1", (width, height), None), (self.config.augmentation.crop_area, 1)
+        top, left, height, width = RandomResizedCropAndInterpolation.get_params(frame, area, (3 / 4, 4 / 3))
+        return slice(top, top + max(1, height)), slice(left, left + max(1, width))
 
 
 def create_transform(transform: Transform, size: int) -> Any:

@@ -47,9 +47,7 @@ def augmented_photos(job: FoldJob, fill: tuple[int, ...], shrunk: ShrunkPhotos |
     photos, config = Photos.of(job.data, job.train, shrunk), job.config
     sizes = [config.size_in(epoch) for epoch in range(config.training.epochs)]
     augment = {size: PhotoAugmentation(config.replace(size=size), fill) for size in set(sizes)}
-    return TrainingDataset(
-        lambda epoch, index: augment[sizes[epoch]](photos.for_training(index), epoch, index), job.labels(job.train)
-    )
+    return TrainingDataset(lambda epoch, index: augment[sizes[epoch]](photos, epoch, index), job.labels(job.train))
 
 
 def photo_views(folder: Path, photos: pd.DataFrame, config: MemberConfig, views: Sequence[str]) -> ViewDataset:

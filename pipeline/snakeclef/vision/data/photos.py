@@ -3,6 +3,7 @@
 import io
 import math
 import shutil
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -48,20 +49,24 @@ class Photos:
             return cls(folder, paths)
         return cls(folder, paths, shrunk_photos.open(), places(table["digest"], shrunk_photos.table["digest"]))
 
-    def for_training(self, index: int) -> np.ndarray:
-        """uint8 [height, width, 3]. A shrunk photo is our own plain JPEG, which OpenCV decodes straight to an array."""
+    def for_training(self, index: int, choose: imaging.ChooseCrop | None = None) -> np.ndarray:
+        """uint8 [height, width, 3]: the photo, or a crop of it. OpenCV decodes a shrunk one straight to an array."""
         import cv2
 
         if self.shrunk is not None and self.place_in_shrunk is not None and self.place_in_shrunk[index] >= 0:
             jpeg = np.frombuffer(self.shrunk[self.place_in_shrunk[index]].as_buffer(), np.uint8)
             if len(jpeg):
-                return np.asarray(cv2.imdecode(jpeg, cv2.IMREAD_COLOR_RGB))
-        return np.asarray(self.open(index))
+                pixels = np.asarray(cv2.imdecode(jpeg, cv2.IMREAD_COLOR_RGB))
+                return pixels[choose(*pixels.shape[:2])] if choose else pixels
+        return self._read(index, imaging.decode_crop, choose) if choose else np.asarray(self.open(index))
 
     def open(self, index: int, least_side: int | None = None) -> Image.Image:
+        return self._read(index, imaging.decode, least_side)
+
+    def _read(self, index: int, decode: Callable[..., imaging.Result], argument: object) -> imaging.Result:
         path = self.folder / self.paths[index].as_py()
         try:
-            return imaging.decode(path.read_bytes(), least_side)
+            return decode(path.read_bytes(), argument)
         except OSError as error:
             raise InputError(f"{path} changed during the run ({error}). Run the same command again.") from None
 
