@@ -10,7 +10,7 @@ from helpers import ROOT
 
 HOST = """
 import logging, os, signal, sys
-import cv2, torch, torch.distributed.run, timm
+import cv2, torch, torch.distributed.run, timm.optim
 from PIL import Image, ImageFile
 
 loggers = [logging.getLogger(name) for name in list(logging.root.manager.loggerDict)]

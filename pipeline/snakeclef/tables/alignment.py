@@ -6,8 +6,6 @@ A warp [2, 3] takes a point (x, y, 1) of the first photo to the second. Each pho
 import cv2
 import numpy as np
 
-cv2.setNumThreads(0)  # The caller's threads are the parallelism, and loader workers are forked later.
-
 MIN_COARSE_CORRELATION, MIN_CORRELATION = 0.9, 0.93
 MAX_ZOOM, MAX_SHIFT = 1.6, 0.5
 

@@ -64,6 +64,7 @@ def training_loop(
     losses: list[Tensor] = []
     saved, began = time.monotonic(), began - progress.seconds
     with (
+        machine.tuned(),
         loading(training_inputs(job, trainer.network.mean_colour, shrunk), batch_indices, machine) as next_batch,
         progress_bar(job.name, photos * epochs, progress.epoch * photos + progress.offset) as bar,
     ):

@@ -65,7 +65,7 @@ class Trainer:
             torch.manual_seed(seed_globals(config.start.seed, *step.start, self.machine.world.rank, number, 1))
             targets = soft_targets(labels, self.classes, config.criterion.label_smoothing)
             images, targets = erase_and_mix(self.network.normalise(pixels), targets, config.augmentation)
-            with self.machine.tuned(), nullcontext() if number == len(step.micro_batches) - 1 else self.no_sync():
+            with nullcontext() if number == len(step.micro_batches) - 1 else self.no_sync():
                 with self.machine.autocast():
                     loss = self.objective(images, targets, weights)
                 self.scaler.scale(loss).backward()
