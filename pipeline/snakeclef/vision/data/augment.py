@@ -23,11 +23,11 @@ from snakeclef.vision.data.randaugment import create_randaugment
 from snakeclef.vision.data.views import cut_views, resample, resize
 
 # albumentations calls PyPI as it is imported, and only this variable stops it.
-_hosts_choice = os.environ.get("NO_ALBUMENTATIONS_UPDATE")
-os.environ["NO_ALBUMENTATIONS_UPDATE"] = _hosts_choice or "1"
+_was_set = "NO_ALBUMENTATIONS_UPDATE" in os.environ
+os.environ.setdefault("NO_ALBUMENTATIONS_UPDATE", "1")
 import albumentations as A  # noqa: E402
 
-if _hosts_choice is None:
+if not _was_set:
     del os.environ["NO_ALBUMENTATIONS_UPDATE"]
 
 # What a recipe's `transforms` may name. The refused ones take code, files, other photos, masks, boxes or volumes.
@@ -87,6 +87,7 @@ class PhotoAugmentation:
         return resample(crop, size, size, interpolation)
 
     def _random_box(self, height: int, width: int) -> tuple[slice, slice]:
+        """timm reads only the size of the frame."""
         frame, area = Image.new("1", (width, height), None), (self.config.augmentation.crop_area, 1)
         top, left, height, width = RandomResizedCropAndInterpolation.get_params(frame, area, (3 / 4, 4 / 3))
         return slice(top, top + max(1, height)), slice(left, left + max(1, width))

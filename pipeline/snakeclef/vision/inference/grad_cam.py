@@ -38,17 +38,14 @@ def look(network: Network, pixels: np.ndarray, choose: Callable[[np.ndarray], np
     label = int(probabilities.argmax())
     # Softmax ignores what all the logits share, and so should the picture.
     gradients = torch.autograd.grad((heads[:, label] - heads.mean(1)).sum(), sources)
-    heat = sum(
-        _unit_range(grad_cam(_as_grid(source, network), _as_grid(gradient, network), len(pixels)))
-        for source, gradient in zip(sources, gradients, strict=True)
-    )
+    heat = sum(_grad_cam(*pair, network, len(pixels)) for pair in zip(sources, gradients, strict=True))
     return Explanation(label, float(probabilities[label]), _unit_range(np.asarray(heat)), kept)
 
 
-def grad_cam(activations: Tensor, gradients: Tensor, size: int) -> np.ndarray:
-    """Channels weighted by their mean gradient. activations, gradients: [height, width, channels] -> [size, size]."""
-    heat = (activations.detach() * gradients.mean((0, 1))).sum(2).relu()
-    return F.interpolate(heat[None, None], size, mode="bilinear")[0, 0].cpu().numpy()
+def _grad_cam(activations: Tensor, gradients: Tensor, network: Network, size: int) -> np.ndarray:
+    """Channels weighted by their mean gradient: [size, size], from 0 to 1."""
+    heat = (_as_grid(activations.detach(), network) * _as_grid(gradients, network).mean((0, 1))).sum(2).relu()
+    return _unit_range(F.interpolate(heat[None, None], size, mode="bilinear")[0, 0].cpu().numpy())
 
 
 def _last_map(network: Network, images: Tensor) -> tuple[Tensor, list[Tensor]]:

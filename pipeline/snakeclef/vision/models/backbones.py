@@ -76,7 +76,8 @@ def classifier_layers(backbone: Any) -> list[nn.Module]:
 def _create(config: MemberConfig, classes: int, pretrained: bool) -> Any:
     """timm leaves out the arguments that are None."""
     model, training, file = config.model, config.training, config.start.weights
-    options: dict[str, Any] = {"num_classes": classes, "drop_path_rate": training.drop_path or None}
+    outputs = classes if model.head == "linear" else 0  # PIM has classifiers of its own.
+    options: dict[str, Any] = {"num_classes": outputs, "drop_path_rate": training.drop_path or None}
     if file:  # As an overlay, it takes the hub's route through timm, which resizes the position embedding.
         options["pretrained_cfg_overlay"] = {"file": str(file), "custom_load": file.suffix == ".npz"}
     create = partial(timm.create_model, model.backbone, pretrained, **options)
@@ -99,9 +100,7 @@ def _unmatched_keys() -> Iterator[tuple[list[str], list[str]]]:
     With a new head timm loads loosely, and hands over neither the keys nor the model before it has loaded. So torch's
     hook for new modules is the one public way to them.
     """
-    missing: list[str] = []
-    unexpected: list[str] = []
-    thread = threading.current_thread()
+    missing, unexpected, thread = list[str](), list[str](), threading.current_thread()
 
     def take_keys(_module: nn.Module, keys: Any) -> None:
         for ours, theirs in zip((missing, unexpected), keys, strict=True):

@@ -1,9 +1,7 @@
 """From a member's settings to its network."""
 
-from collections.abc import Callable
 from contextlib import suppress
 from copy import deepcopy
-from functools import partial
 from typing import Any
 
 import torch
@@ -22,13 +20,11 @@ CPU = torch.device("cpu")
 
 def create_network(config: MemberConfig, classes: int, device: torch.device, load: bool = True) -> Network:
     torch.manual_seed(config.start.seed)
-    return _placed(_build(config, classes, partial(create_backbone, load=load)), device)
+    return _placed(_with_head(create_backbone(config, classes, load), config, classes), device)
 
 
-def _build(config: MemberConfig, classes: int, backbone: Callable[[MemberConfig, int], Any]) -> Network:
-    if config.model.head == "pim":
-        return PimNetwork(backbone(config, 0), config, classes)
-    return Network(backbone(config, classes))
+def _with_head(backbone: Any, config: MemberConfig, classes: int) -> Network:
+    return PimNetwork(backbone, config, classes) if config.model.head == "pim" else Network(backbone)
 
 
 def _placed(network: Network, device: torch.device) -> Network:
@@ -117,7 +113,7 @@ def _rebuild_buffers(backbone: nn.Module) -> bool:
 def with_weights(config: MemberConfig, weights: dict[str, Tensor], classes: int, device: torch.device) -> Network:
     """For prediction only."""
     with torch.random.fork_rng(devices=[]):
-        network = trained_part(_build(config, classes, _empty_backbone), config)
+        network = trained_part(_with_head(_empty_backbone(config, classes), config, classes), config)
     network.load_state_dict(weights, assign=True)
     if config.model.head == "linear":
         speed_up_prediction(network.backbone, config.tta.merge_tokens)

@@ -17,24 +17,23 @@ BACKBONE, HEAD = "model.safetensors", "pim.safetensors"
 def save_network(
     network: Network, config: MemberConfig, classes: Sequence[str], names: Sequence[str], folder: Path
 ) -> None:
-    backbone = network.backbone
+    backbone, size, tta = network.backbone, config.model.size, config.tta
     save_weights(folder / BACKBONE, backbone.state_dict(), classes)
     if added := {key: value for key, value in network.state_dict().items() if not key.startswith("backbone.")}:
         save_weights(folder / HEAD, added, classes)
     # So that timm's own transform for this model gives our centre view.
-    backbone.pretrained_cfg = backbone.pretrained_cfg | {
-        "input_size": (3, config.model.size, config.model.size),
-        "crop_pct": config.tta.crop_fraction,
-        "crop_mode": "squash" if config.tta.squash else "center",
-        "interpolation": "bilinear" if config.tta.squash else "bicubic",
+    published = {key: value for key, value in backbone.pretrained_cfg.items() if not key.startswith("test_")}
+    backbone.pretrained_cfg = published | {
+        "input_size": (3, size, size),
+        "crop_pct": tta.crop_fraction,
+        "crop_mode": "squash" if tta.squash else "center",
+        "interpolation": "bilinear" if tta.squash else "bicubic",
         "num_classes": backbone.num_classes,
         "custom_load": False,
     }
-    for stale in ("test_input_size", "test_crop_pct"):
-        backbone.pretrained_cfg.pop(stale, None)
     labels = {"label_names": list(classes), "label_descriptions": dict(zip(classes, names, strict=True))}
     # With neither format named, timm writes only the config. Our weights file also holds the class map.
-    save_for_hf(backbone, str(folder), {} if added else labels, backbone.shaping_arguments, safe_serialization=None)  # type: ignore[arg-type]
+    save_for_hf(backbone, str(folder), {} if added else labels, backbone.shaping_arguments, None)  # type: ignore[arg-type]
 
 
 def load_network(config: MemberConfig, classes: Sequence[str], folder: Path, device: torch.device) -> Network:

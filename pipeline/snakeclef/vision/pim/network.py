@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from snakeclef.config.member import MemberConfig, PimConfig
+from snakeclef.config.member import MemberConfig, ModelConfig, PimConfig
 from snakeclef.errors import InputError
 from snakeclef.vision.models.network import Network
 from snakeclef.vision.pim.combiner import GraphCombiner, MlpCombiner, SumCombiner
@@ -25,27 +25,20 @@ MAX_MLP_WEIGHTS = 10**9
 class PimNetwork(Network):
     def __init__(self, backbone: Any, config: MemberConfig, classes: int) -> None:
         super().__init__(backbone)
-        settings = config.model.pim
-        shapes = _survey(backbone, config)
+        pim, shapes = config.model.pim, _survey(backbone, config.model)
         self.grids = [(height, width) for height, width, _ in shapes]
         channels = [count for _, _, count in shapes]
-        keep = kept_counts(settings, [math.prod(grid) for grid in self.grids])
+        keep = kept_counts(pim, [math.prod(grid) for grid in self.grids])
 
-        self.fpn = FPN(channels, self.grids, settings.width, settings.enlarge == "learned") if settings.fpn else None
-        widths = [settings.width] * MAPS if settings.fpn else channels
-        self.selectors = nn.ModuleList(
-            Selector(width, classes, count if settings.selector else None)
-            for width, count in zip(widths, keep, strict=True)
-        )
-        self.combiner = _combiner(settings, sum(keep), classes)
+        self.fpn = FPN(channels, self.grids, pim.width, pim.enlarge == "learned") if pim.fpn else None
+        widths = [pim.width] * MAPS if pim.fpn else channels
+        counts = keep if pim.selector else [None] * MAPS
+        self.selectors = nn.ModuleList(Selector(width, classes, n) for width, n in zip(widths, counts, strict=True))
+        self.combiner = _combiner(pim, sum(keep), classes)
         # Without the FPN the kept points still differ in width.
-        needs_widening = self.combiner and not settings.fpn
-        self.widen = nn.ModuleList(
-            nn.Linear(width, settings.width) if needs_widening else nn.Identity() for width in widths
-        )
-        self.loss = PimLoss(
-            settings.block_loss, settings.selected_loss, settings.flattening_loss, settings.combiner_loss
-        )
+        needs_widening = self.combiner and not pim.fpn
+        self.widen = nn.ModuleList(nn.Linear(width, pim.width) if needs_widening else nn.Identity() for width in widths)
+        self.loss = PimLoss(pim.block_loss, pim.selected_loss, pim.flattening_loss, pim.combiner_loss)
 
     def parts(self, maps: Sequence[Tensor]) -> tuple[list[Selection], Tensor | None]:
         """Each map's selection, and the combiner's logits."""
@@ -75,40 +68,38 @@ class PimNetwork(Network):
         return torch.stack(logits if combined is None else [*logits, combined], 1)
 
 
-def kept_counts(settings: PimConfig, points: Sequence[int]) -> list[int]:
-    if not settings.selector:
+def kept_counts(pim: PimConfig, points: Sequence[int]) -> list[int]:
+    if not pim.selector:
         return list(points)
-    if settings.keep is None:
+    if pim.keep is None:
         return [max(1, round(share * count)) for share, count in zip(KEPT_SHARES, points, strict=True)]
-    if any(keep > count for keep, count in zip(settings.keep, points, strict=True)):
+    if any(keep > count for keep, count in zip(pim.keep, points, strict=True)):
         raise InputError(
-            f"pim.keep = {list(settings.keep)} does not fit: at this size the maps have {list(points)} points. "
+            f"pim.keep = {list(pim.keep)} does not fit: at this size the maps have {list(points)} points. "
             "Lower it, or leave it out to follow the maps."
         )
-    return list(settings.keep)
+    return list(pim.keep)
 
 
-def _combiner(settings: PimConfig, nodes: int, classes: int) -> nn.Module | None:
-    if settings.combiner == "graph":
-        ratios = [settings.pooling_ratio / 2**layer for layer in range(settings.graph_layers)]
-        return GraphCombiner(nodes, settings.width, classes, ratios)
-    if settings.combiner == "mlp":
-        if (weights := nodes * settings.width * classes) > MAX_MLP_WEIGHTS:
+def _combiner(pim: PimConfig, nodes: int, classes: int) -> nn.Module | None:
+    if pim.combiner == "graph":
+        ratios = [pim.pooling_ratio / 2**layer for layer in range(pim.graph_layers)]
+        return GraphCombiner(nodes, pim.width, classes, ratios)
+    if pim.combiner == "mlp":
+        if (weights := nodes * pim.width * classes) > MAX_MLP_WEIGHTS:
             raise InputError(f"The MLP combiner would have {weights:,} weights. Lower pim.keep or pim.width.")
-        return MlpCombiner(nodes, settings.width, classes)
-    return SumCombiner(settings.width, classes) if settings.combiner == "sum" else None
+        return MlpCombiner(nodes, pim.width, classes)
+    return SumCombiner(pim.width, classes) if pim.combiner == "sum" else None
 
 
-def _survey(backbone: Any, config: MemberConfig) -> list[tuple[int, int, int]]:
+def _survey(backbone: Any, model: ModelConfig) -> list[torch.Size]:
     """The maps' shapes, from one pass. What no map depends on is frozen, or DDP would wait for its gradient."""
     try:
-        maps = four_maps(backbone.eval(), torch.zeros(1, 3, config.model.size, config.model.size))
+        maps = four_maps(backbone.eval(), torch.zeros(1, 3, model.size, model.size))
         if len(maps) != MAPS:
             raise ValueError(f"it has {len(maps)}")
     except (AttributeError, AssertionError, RuntimeError, TypeError, ValueError) as error:
-        raise InputError(
-            f"PIM cannot take four maps from {config.model.backbone} at size {config.model.size}: {error}"
-        ) from None
+        raise InputError(f"PIM cannot take four maps from {model.backbone} at size {model.size}: {error}") from None
     reached: set[Any] = set()
     waiting: list[Any] = [feature_map.grad_fn for feature_map in maps]
     while waiting:
@@ -118,4 +109,4 @@ def _survey(backbone: Any, config: MemberConfig) -> list[tuple[int, int, int]]:
     used = {node.variable for node in reached if hasattr(node, "variable")}
     for parameter in backbone.train().parameters():
         parameter.requires_grad_(parameter in used)
-    return [(feature_map.shape[1], feature_map.shape[2], feature_map.shape[3]) for feature_map in maps]
+    return [feature_map.shape[1:] for feature_map in maps]

@@ -44,10 +44,10 @@ def create_optimiser(network: Network, config: TrainingConfig, pim_lr_scale: flo
     )  # fmt: skip
     # The plug-in module, which stands above the backbone's last layer.
     added = [parameter for name, parameter in network.named_parameters() if not name.startswith("backbone.")]
-    for decays in (True, False):
-        if theirs := [parameter for parameter in added if (parameter.ndim > 1) == decays]:
-            decay = config.weight_decay if decays else 0
-            optimiser.add_param_group({"params": theirs, "weight_decay": decay, "lr_scale": pim_lr_scale})
+    matrices, vectors = [weight for weight in added if weight.ndim > 1], [weight for weight in added if weight.ndim < 2]
+    for weights, weight_decay in ((matrices, config.weight_decay), (vectors, 0)):
+        if weights:
+            optimiser.add_param_group({"params": weights, "weight_decay": weight_decay, "lr_scale": pim_lr_scale})
     if config.optimiser == "sgd":
         # Fused SGD leaves its momentum uninitialised if the first step is skipped.
         for parameter in (parameter for group in optimiser.param_groups for parameter in group["params"]):

@@ -42,7 +42,7 @@ class Trainer:
         self.statistics = [buffer for name, buffer in network.named_buffers() if ".running_" in name]
 
         self.averaged = [*(weight for weight in network.parameters() if weight.requires_grad), *self.statistics]
-        self.average = [tensor.detach().clone() for tensor in self.averaged if config.training.averaging]
+        self.average = [tensor.detach().clone() for tensor in self.averaged] if config.training.averaging else []
 
         skipping = not compiled if machine.settings.skip_dropped is None else machine.settings.skip_dropped
         if skipping and config.training.drop_path and skip_dropped_work(network.backbone, compiled):
