@@ -282,6 +282,7 @@ def test_merging_tokens_predicts_again_with_the_same_weights(project):
 
     model, photo = project.folder / "model", project.photo("test", 0)
     project.run("export", str(model), *merging)
+    assert not list(model.rglob("*.bin"))  # timm writes the config, and no second copy of the weights.
     (stored,) = project.files("test.parquet")
     predictions = snakeclef.load(model).identify(project.table_path("test"))
     np.testing.assert_allclose(predictions["probability"], pd.read_parquet(stored)["confidence"], atol=1e-5)
