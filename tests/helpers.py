@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pillow_heif
 import torch
 from safetensors.torch import load_file
 
@@ -21,6 +22,8 @@ from snakeclef.tables.synthetic import TEST_ROOT, TRAIN_ROOT, draw_snake
 from snakeclef.vision.distributed import World, native_precision
 from snakeclef.vision.machine import Machine
 from snakeclef.vision.models.building import create_network
+
+pillow_heif.register_heif_opener()  # The tests write HEIC photos.
 
 ROOT = Path(__file__).parents[1]
 CPU = torch.device("cpu")
@@ -49,6 +52,16 @@ def tiny_config(**settings):
     return MemberConfig(
         **{"backbone": "test_vit", "pretrained": False, "size": 32, "batch": 16, "epochs": 2} | settings
     )
+
+
+class InMemory:
+    """Stands for `Photos`, with one decoded photo at every index."""
+
+    def __init__(self, photo):
+        self.pixels = np.asarray(photo)
+
+    def for_training(self, index, choose=None):
+        return self.pixels[choose(*self.pixels.shape[:2])] if choose else self.pixels
 
 
 def machine(device=CPU, **settings):
