@@ -121,5 +121,5 @@ def _calibration(stage: EnsembleStage, sample: Observations | None) -> dict[str,
     confidence, right = table["confidence"].to_numpy(), (table["prediction"] == table["label"]).to_numpy()
     sure_from = least_sure_confidence(confidence, right, stage.recipe.decisions.precision)
     sure = float(np.mean(confidence >= (sure_from or np.inf)))
-    held_out = {"observations": len(table), "accuracy": float(right.mean()), "sure": sure}
-    return {"decisions": decisions[-1].as_json(), "sure_from": sure_from, "held_out": held_out}
+    validation = {"observations": len(table), "accuracy": float(right.mean()), "sure": sure}
+    return {"decisions": decisions[-1].as_json(), "sure_from": sure_from, "held_out": validation}

@@ -12,9 +12,9 @@ def visible_gpus() -> int:
     if not shutil.which("nvidia-smi"):
         return 0
     listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, check=False).stdout
-    cards = sum(line.startswith("GPU ") for line in listing.splitlines())
+    gpus = sum(line.startswith("GPU ") for line in listing.splitlines())
     chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return cards if chosen is None else min(cards, sum(card.strip() not in ("", "-1") for card in chosen.split(",")))
+    return gpus if chosen is None else min(gpus, sum(name.strip() not in ("", "-1") for name in chosen.split(",")))
 
 
 @cache
