@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # From the download to a submission. Stages that are up to date do nothing.
-#   bash run_all.sh [--data DIR] [--recipe NAME|FILE] [--out DIR] [--set KEY=VALUE ...] [--redo STAGE]
+#   bash run_all.sh [--data DIR] [--recipe NAME|FILE] [--out DIR] [--set KEY=VALUE ...] [--redo STAGE[:MEMBER]]
 set -euo pipefail
 here=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 export SNAKECLEF_STARTED=${SNAKECLEF_STARTED:-$(date +%s)}

@@ -62,8 +62,8 @@ def test_bad_input_in_the_ranks_gets_one_message(project):
     assert "Traceback" not in output
 
 
-@pytest.mark.parametrize("cards", [1, 4])
-def test_gradients_are_exchanged_once_a_step(tmp_path, cards):
+@pytest.mark.parametrize("micro_batches", [1, 4])
+def test_gradients_are_exchanged_once_a_step(tmp_path, micro_batches):
     import torch.distributed as dist
     from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
@@ -84,7 +84,9 @@ def test_gradients_are_exchanged_once_a_step(tmp_path, cards):
 
         trainer.objective.register_comm_hook(None, count)
         batch = torch.zeros(2, 32, 32, 3, dtype=torch.uint8), torch.arange(2), torch.ones(2)
-        trainer.step(next(steps(8, 1, 0, Batching(1, 2 * cards, cards), 0, Position())), lambda: batch, 1e-3)
+        trainer.step(
+            next(steps(8, 1, 0, Batching(1, 2 * micro_batches, micro_batches), 0, Position())), lambda: batch, 1e-3
+        )
         assert exchanges.count(0) == 1
     finally:
         dist.destroy_process_group()

@@ -142,16 +142,16 @@ def test_precision_follows_the_cards_real_ability(monkeypatch, capability, preci
 
 @pytest.mark.parametrize("seed", range(30))
 def test_each_photo_counts_once_an_epoch_on_any_hardware(seed):
-    photos, total, ranks, card = np.random.default_rng(seed).integers([1, 2, 1, 2], [90, 40, 9, 9]).tolist()
-    way = batchings(total, ranks, 1e12, 1, 1, HardwareConfig(card_batch=card))[0]
-    assert 2 <= way.micro_batch <= card
+    photos, total, ranks, micro_batch = np.random.default_rng(seed).integers([1, 2, 1, 2], [90, 40, 9, 9]).tolist()
+    way = batchings(total, ranks, 1e12, 1, 1, HardwareConfig(card_batch=micro_batch))[0]
+    assert 2 <= way.micro_batch <= micro_batch
     assert way.total == 2 * ranks or abs(way.total - total) <= ranks / 2
     seen = Counter()
     for same_step in zip(*(steps(photos, 2, 0, way, rank, Position()) for rank in range(ranks)), strict=True):
-        cards = [card for step in same_step for card in step.micro_batches]
-        assert {len(card) for card in cards} == {way.micro_batch}
-        assert sum(weight for card in cards for _, _, weight in card) == pytest.approx(ranks)
-        seen.update((epoch, photo) for card in cards for epoch, photo, weight in card if weight)
+        micro_batches = [micro_batch for step in same_step for micro_batch in step.micro_batches]
+        assert {len(micro_batch) for micro_batch in micro_batches} == {way.micro_batch}
+        assert sum(weight for micro_batch in micro_batches for _, _, weight in micro_batch) == pytest.approx(ranks)
+        seen.update((epoch, photo) for micro_batch in micro_batches for epoch, photo, weight in micro_batch if weight)
     assert seen == Counter((epoch, photo) for epoch in range(2) for photo in range(photos))
 
 

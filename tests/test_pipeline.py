@@ -185,7 +185,7 @@ def test_bad_data_gets_one_message(project, damage, message):
     [
         ("members.tiny.backbone=resnet81", "Did you mean resnet"),
         ("members.tiny.weights=absent.pth", "not a file"),
-        ("members.tiny.folds=[7]", "holds out fold 7"),
+        ("members.tiny.folds=[7]", "validated on fold 7"),
         ("members.tiny.pretrained=true", "Cannot get the weights of test_vit"),
         ("priors.fields=[habitat]", "'habitat'"),
     ],

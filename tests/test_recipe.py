@@ -57,6 +57,7 @@ def test_overrides_come_last():
         ("members.toy.frozen=true", "members.toy: a frozen member needs"),
         ("members.toy.epochs.x=1", "no settings below"),
         ("members.toy.lr=0.1", "Did you mean base_lr"),
+        ("members.toy.base-lr=1", "unknown key members.toy.base-lr. Did you mean base_lr"),
         ("lr=0.1", r"members\.\*\.base_lr"),
         ("members.toy.training={epochs = 1}", "unknown key members.toy.training"),
         ("members.toy.pim.widht=8", "Did you mean width"),
@@ -68,6 +69,12 @@ def test_overrides_come_last():
 def test_a_bad_setting_is_explained(override, message):
     with pytest.raises(InputError, match=message):
         load_recipe(recipe_path("debug"), [override])
+
+
+def test_members_do_not_share_a_table_that_set_gave_them():
+    overrides = ["every_member.head=pim", "every_member.pim={width=16}", "members.mixed.pim.width=32"]
+    members = load_recipe(recipe_path("demo"), overrides).trained_members
+    assert [config.model.pim.width for config in members.values()] == [16, 32]
 
 
 def test_set_reaches_every_member_and_drops_one():

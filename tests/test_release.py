@@ -84,6 +84,13 @@ def test_a_model_with_its_own_head_penalty_is_found_with_or_without_the_new_sett
     assert {"backbone": "resnet18", "head_last": False} in migration.released_settings(config, "fine-tune")
 
 
+def test_its_checkpoint_does_not_replace_a_model_that_was_fine_tuned_since(command):
+    command("train", "--set=members.halfway.head_last=false", recipe="stopped")
+    before = stored()
+    assert "Trained" not in command("train", recipe="stopped")
+    assert stored().items() > before.items()
+
+
 def test_a_checkpoint_resumes(command):
     assert "resuming in epoch 2, after 48 of its photos" in command("run", recipe="stopped")
     assert_same_probabilities("stopped", 5e-3)

@@ -215,7 +215,9 @@ def rule_predictions(probabilities, sizes):
     rows = [(str(row), str(row)) for row in range(len(probabilities))]
     seen = source("m", **{path: values for (path, _), values in zip(rows, probabilities, strict=True)})
     trained = Prior(np.log(sizes, dtype=np.float32), {})
-    return combined(rows, [seen], trained, macro_f1_rule=True, mix_power=1, mix_doubt=0).table["prediction"].tolist()
+    return (
+        combined(rows, [seen], trained, macro_f1_rule=True, mix_power=1, mix_uncertainty=0).table["prediction"].tolist()
+    )
 
 
 def test_macro_f1_gives_doubtful_rows_to_a_rare_class_that_the_argmax_would_miss():
@@ -246,7 +248,7 @@ def test_the_post_processing_of_an_export_of_0_1_0_loads_and_keeps_its_keys():
     stored |= {"correlation": 0.7, "frequency_power": 0.9, "bar": 0.2, "balance": 1}
     loaded = PostProcessing.from_json(stored)
     assert (loaded.inverse_temperature, loaded.macro_f1_rule) == (1.2, True)
-    assert loaded.as_json() == stored | {"mix_power": 1, "mix_doubt": 0, "bar": 0}
+    assert loaded.as_json() == stored | {"mix_power": 1, "mix_uncertainty": 0, "bar": 0}
     assert not PostProcessing.from_json(stored | {"balance": 0}).macro_f1_rule
 
 

@@ -84,6 +84,24 @@ def test_redo_can_name_one_member(project, word):
     assert "one of tiny, other" in project.refusal("run", "--redo", "train:absent")
 
 
+def test_redo_reaches_what_was_made_from_the_old_weights(project):
+    later = '[members.later]\nbackbone = "test_vit"\nstart_from = "tiny"\nsize = 32\nepochs = 1\n'
+    (project.folder / "tiny.toml").write_text(TINY_RECIPE + later)
+    other_penalty = *member_settings(head_penalty=1), "members.later=null"
+    project.run("train")
+    project.run("train", *other_penalty)
+    assert "Trained later" in project.run("train", "--redo", "tiny", "--set", "hardware.precision=bf16")
+    assert "Trained tiny" not in project.run("train", *other_penalty)
+    assert project.weights()["backbone.norm.weight"].equal(project.fine_tuned()["backbone.norm.weight"])
+
+
+def test_an_export_leaves_the_run_up_to_date(project):
+    project.run("train")
+    project.run("predict")
+    project.run("export", str(project.folder / "model"))
+    project.run("status", "--check")
+
+
 def test_a_comment_is_no_change_to_the_training_code_and_a_number_is(tmp_path, monkeypatch):
     package = shutil.copytree(artifacts.PACKAGE, tmp_path / "copy")
     monkeypatch.setattr(artifacts, "PACKAGE", package)

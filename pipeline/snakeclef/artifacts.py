@@ -61,18 +61,19 @@ def source_digest(costly: bool) -> str:
     """Of the code behind weights and logits (`costly`), or of all the code."""
     if not costly:
         return fingerprint([file_digest(file) for file in sorted([*PACKAGE.rglob("*.py"), *PACKAGE.rglob("*.jinja")])])
-    return fingerprint([_without_comments(file) for pattern in COSTLY_CODE for file in sorted(PACKAGE.glob(pattern))])
+    files = [file for pattern in COSTLY_CODE for file in sorted(PACKAGE.glob(pattern))]
+    return fingerprint([_syntax(ast.parse(file.read_bytes())) for file in files])
 
 
-def _without_comments(file: Path) -> str:
-    """Docstrings and formatting go too."""
-    tree = ast.parse(file.read_bytes())
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):
-            node.body = [
-                line for line in node.body if not (isinstance(line, ast.Expr) and isinstance(line.value, ast.Constant))
-            ]
-    return ast.unparse(tree)
+def _syntax(node: object) -> object:
+    """The code without its comments, docstrings and formatting. `ast.dump` would differ between Python's versions."""
+    if isinstance(node, list):
+        return [_syntax(item) for item in node if not (isinstance(item, ast.Expr) and type(item.value) is ast.Constant)]
+    if isinstance(node, ast.JoinedStr):  # Python 3.12 adds empty parts to an f-string.
+        return _syntax([part for part in node.values if getattr(part, "value", None) != ""])
+    if isinstance(node, ast.AST):
+        return type(node).__name__, {name: _syntax(value) for name, value in ast.iter_fields(node) if value != []}
+    return repr(node)
 
 
 def check_format(version: object, path: Path, newest: int = FORMAT) -> None:

@@ -25,7 +25,9 @@ SYSTEM_FAILURES = {
 
 
 def run_script(method: Callable[[Any], object]) -> NoReturn:
-    """Give a stage's method its inputs, from the flags and from the stages before it."""
+    """Run the stage that this method belongs to, with its inputs from the flags and from the stages before it."""
+    if method.__module__ != f"snakeclef.stages.{method.__name__}":  # torchrun's ranks would not know of another.
+        sys.exit("snakeclef: to change a stage, edit its function in snakeclef/stages/, and do not wrap it.")
     sys.exit(main([method.__name__, *sys.argv[1:]]))
 
 

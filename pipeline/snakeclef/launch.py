@@ -19,7 +19,7 @@ def run_on_every_gpu(method: Callable[[Any], None], stage: TrainStage | PredictS
     """Return whether there was anything to do."""
     name = method.__name__
     stage.check_inputs()
-    if is_first_rank() and (to_redo := [job for job in stage.jobs if context.redoes(name, job.member)]):
+    if is_first_rank() and (to_redo := [job for job in stage.jobs if _is_to_redo(job, name, context)]):
         _mark_for_redo(name, to_redo)
     wait_for_all_ranks()
     has_work = bool(stage.pending)
@@ -42,6 +42,13 @@ def wait_for_all_ranks() -> None:
         join_world().barrier()
 
 
+def _is_to_redo(job: FoldJob | None, stage: str, context: Context) -> bool:
+    """A member is trained again with the one that it starts from."""
+    if job is None:
+        return False
+    return context.redoes(stage, job.member) or (stage == "train" and _is_to_redo(job.start, stage, context))
+
+
 def _mark_for_redo(stage: str, jobs: list[FoldJob]) -> None:
     """Unless the same --redo was begun before by the same code, and then it goes on where it was."""
     request = fingerprint(source_digest(costly=True), [job.name for job in jobs])
@@ -49,6 +56,8 @@ def _mark_for_redo(stage: str, jobs: list[FoldJob]) -> None:
     if not any(mark.exists() and mark.read_text() == request for mark in marks):
         for job in jobs if stage == "train" else ():
             job.checkpoint.unlink(missing_ok=True)
+            for other in job.retrained_classifiers():
+                write_text(other.redo_mark, "")
         for mark in marks:
             write_text(mark, request)
 

@@ -125,7 +125,7 @@ def _set(table: Any, keys: list[str], value: Any, override: str) -> None:
         parent = ".".join(override.partition("=")[0].split(".")[: -len(keys)])
         raise InputError(f"--set {override}: there are no settings below {parent}.")
     if len(keys) == 1:
-        table[keys[0]] = value
+        table[keys[0]] = deepcopy(value)
     else:
         _set(table.setdefault(keys[0], {}), keys[1:], value, override)
 
@@ -134,6 +134,8 @@ def _explain(fault: ErrorDetails, tree: dict[str, Any]) -> str:
     # Pydantic's location also has our groups and the branches of unions, which a recipe does not.
     parts = list(map(str, fault["loc"]))
     keys = [part for place, part in enumerate(parts) if place < 2 or part.isidentifier()]
+    if fault["type"] == "extra_forbidden" and keys[-1] != parts[-1]:
+        keys.append(parts[-1])
     key = ".".join(keys)
     if fault["type"] == "extra_forbidden":
         known = list(MemberConfig.model_validate({"backbone": ""}).model_dump())

@@ -40,7 +40,8 @@ def export(pipeline: Pipeline, folder: Path) -> None:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} is there, and an export overwrites nothing. Name a new folder, or delete it.")
     pipeline.run(["folds"], quiet=True)
-    if _was_last_run_otherwise(pipeline.submit):
+    # Another pipeline is asked, since a stage keeps its first key, and the stages before it have yet to run.
+    if _was_last_run_otherwise(Pipeline(replace(context, redo=())).submit):
         raise InputError(f"{context.name} last ran with other settings or data. Give the same flags, or run first.")
     pipeline.run(["submit"], quiet=True)
     with atomic_folder(folder) as draft, context.workspace.locked():  # It adds to the cache of features.

@@ -20,13 +20,13 @@ def write_gallery(
     jobs: list[FoldJob], weights: dict[str, float], machine: Machine, path: Path
 ) -> dict[str, Any] | None:
     """jobs: each member's first exported one. Return what model.json records; None with too few photos."""
-    # Fine-tuning draws every photo towards some training class, so a frozen backbone is the better judge.
-    judges = [job for job in jobs if job.config.is_linear_probe] or [max(jobs, key=lambda job: weights[job.member])]
+    # Fine-tuning draws every photo towards some training class, so a frozen backbone tells unknown species better.
+    extractors = [job for job in jobs if job.config.is_linear_probe] or [max(jobs, key=lambda job: weights[job.member])]
     train, candidates = jobs[0].labelled, []
     each = int(np.clip(GALLERY_PHOTOS // len(jobs[0].classes), *PHOTOS_A_CLASS))
     photos = train.drop_duplicates("digest").sample(frac=1, random_state=0).groupby("class_id").head(each)
     labels, is_validation = jobs[0].labels(photos), photos.index.isin(train.index[is_scored(train)])
-    for job in judges:
+    for job in extractors:
         fine_tuned, view = not job.config.is_linear_probe, job.config.tta.view_names[0]
         cache = FeatureCache(job, job.config, view, trained=job.weights if fine_tuned else None)
         cache.fill(photos, machine)

@@ -117,6 +117,11 @@ class FoldJob:
         """The finished model's."""
         return self.outputs[self.config.training_steps[-1]]
 
+    def retrained_classifiers(self) -> list[Artifact]:
+        """The stored models that were made from this job's fine-tuned weights, with any `head_penalty`."""
+        models = map(weights_artifact, self.workspace.models.glob(f"{self.work_folder.name.rpartition('-')[0]}-*"))
+        return [model for model in models if model.manifest().get("made_from") == self.work_folder.name]
+
     def pending_steps(self) -> list[TrainingStep]:
         """Those after the last one that is done. Caching features is quick where they are there."""
         pending: list[TrainingStep] = []
@@ -137,7 +142,8 @@ class FoldJob:
     @property
     def checkpoint(self) -> Path:
         released = self.weights.folder / "checkpoint.pt"  # 0.1.0 had one folder for all the steps.
-        return released if released.exists() else self.work_folder / released.name
+        is_superseded = weights_artifact(self.work_folder).files[0].exists()
+        return released if released.exists() and not is_superseded else self.work_folder / released.name
 
     @property
     def out_of_memory_marks(self) -> Path:

@@ -33,7 +33,7 @@ def folds_to_train(name: str, config: MemberConfig, folds: pd.Series, folds_file
         if fold not in present or (folds == fold).all():
             fault = "has no photos in" if fold not in present else "has no photos outside"
             raise InputError(
-                f"members.{name} holds out fold {fold}, but {folds_file} {fault} it. Its folds are {present}. "
+                f"members.{name} is validated on fold {fold}, but {folds_file} {fault} it. Its folds are {present}. "
                 f"To split anew: --redo folds. To train on everything: --set 'members.{name}.folds=[]'"
             )
     return [*wanted, None] if config.final_fit or not wanted else [*wanted]

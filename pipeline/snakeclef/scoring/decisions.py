@@ -13,7 +13,7 @@ from snakeclef.scoring.metrics import VENOM_COSTS
 # The power of class size that makes a member's logits a posterior. ELAL's follows from its settings.
 POWER_BY_LOSS = {"cross-entropy": 0.0, "seesaw": 0.5, "unknown": 0.5}
 # How far that power may be off before it is tuned. Even with a known loss, an untuned temperature has that effect.
-DOUBT_BY_LOSS = {"elal": 0.25, "cross-entropy": 0.25, "seesaw": 0.5, "unknown": 0.5}
+UNCERTAINTY_BY_LOSS = {"elal": 0.25, "cross-entropy": 0.25, "seesaw": 0.5, "unknown": 0.5}
 # From ELAL's default β upwards, the loss is taken as logit adjustment.
 ADJUSTMENT_BETA: float = LossConfig().beta
 
@@ -29,9 +29,9 @@ class PostProcessing:
     inverse_temperature: float = 1  # of the ensemble
     correlation: float = 0.7  # between an observation's photos
     frequency_power: float = 0  # the exponent on class size
-    # The probabilities assume a class mix of size^mix_power, give or take mix_doubt in the power.
+    # The probabilities assume a class mix of size^mix_power, give or take mix_uncertainty in the power.
     mix_power: float = 1
-    mix_doubt: float = 0
+    mix_uncertainty: float = 0
     macro_f1_rule: bool = True  # Without it, the objective macro-f1 takes the argmax.
 
     @classmethod
@@ -51,8 +51,8 @@ class PostProcessing:
         weights = {name: member.weight / total for name, member in members.items()}
         ones = weights, dict.fromkeys(members, 1.0), dict.fromkeys(fields, 1.0)
         power = sum(weights[name] * _posterior_power(member, sizes.get(name)) for name, member in members.items())
-        doubt = sum(weights[name] * DOUBT_BY_LOSS[_loss(member)] for name, member in members.items())
-        defaults = cls(*ones, frequency_power=power, mix_doubt=doubt)
+        uncertainty = sum(weights[name] * UNCERTAINTY_BY_LOSS[_loss(member)] for name, member in members.items())
+        defaults = cls(*ones, frequency_power=power, mix_uncertainty=uncertainty)
         if priors.kind == "masks":
             papers = replace(defaults, pooling="probabilities", correlation=1, macro_f1_rule=False)
             return papers.at_power(priors.frequency_power or 0)

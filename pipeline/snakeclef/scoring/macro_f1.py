@@ -20,9 +20,9 @@ def predict_for_macro_f1(
 ) -> np.ndarray:
     """[rows]: classes. With the class mix in doubt, the argmax stands unless both extremes prefer one other class."""
     candidates, best = Candidates.of(probabilities, rows), []
-    is_in_doubt = any(by_part[part].mix_doubt for part in observations.table["part"].iloc[rows].unique())
-    for side in (-1, 1) if is_in_doubt else (0,):
-        mixes = [replace(one, frequency_power=one.mix_power + side * one.mix_doubt) for one in by_part]
+    is_uncertain = any(by_part[part].mix_uncertainty for part in observations.table["part"].iloc[rows].unique())
+    for side in (-1, 1) if is_uncertain else (0,):
+        mixes = [replace(one, frequency_power=one.mix_power + side * one.mix_uncertainty) for one in by_part]
         best.append(best_for_macro_f1(candidates, _expected_counts(observations, mixes, rows)))
     return np.where(best[0] == best[-1], best[0], candidates.classes[:, 0])
 

@@ -133,7 +133,7 @@ def _tune_on(rows: _Shortlists, defaults: PostProcessing) -> PostProcessing:
     by_logits, loss = _fit_formula(rows, start)
     by_probabilities, other_loss = _fit_formula(rows, replace(start, pooling="probabilities"))
     best = by_probabilities if other_loss < loss - POOLING_EVIDENCE else by_logits
-    return replace(best, mix_doubt=0) if len(rows.photos) >= CALIBRATING_ROWS else best
+    return replace(best, mix_uncertainty=0) if len(rows.photos) >= CALIBRATING_ROWS else best
 
 
 def _fit_temperature(logits: np.ndarray, is_target: np.ndarray) -> float:

@@ -15,6 +15,8 @@ from snakeclef.vision.training.checkpoint import load_checkpoint
 from snakeclef.vision.training.dry_run import DryRun, Plan
 from snakeclef.vision.training.feature_cache import FeatureCache
 
+FEATURE_BYTES = 4 * 1024  # of a photo, for ViT-L
+
 
 def say_cost(plan: Plan, dry_runs: dict[str, DryRun], machine: Machine) -> float:
     """Return the bytes that the run must be able to write. Shrunk photos are not among them: it can do without."""
@@ -37,7 +39,8 @@ def say_cost(plan: Plan, dry_runs: dict[str, DryRun], machine: Machine) -> float
             passes += round(len(first.labelled) * (config.size_in(0) / config.model.size) ** 2)
         if dry_run.batchings and (to_shrink := ShrunkPhotos.plan(first.workspace.cache, first.labelled, config)):
             shrunk[to_shrink.folder] = to_shrink.bytes_to_write()
-        passes += sum(len(job.train) for job, step in steps if step == "retrain classifier")
+        refitted = sum(len(job.train) for job, step in steps if step == "retrain classifier")
+        passes, needed = passes + refitted, needed + refitted * FEATURE_BYTES
         seconds = sum(_photos_to_train(job) for job, step in steps if step == "fine-tune") * dry_run.training
         seconds += passes * dry_run.inference
         total += seconds

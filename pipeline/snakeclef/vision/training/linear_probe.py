@@ -38,7 +38,8 @@ def retrain_classifier(job: FoldJob, machine: Machine) -> StepResult:
         if not machine.world.rank:
             head = logistic_regression(cache, config.steps.head_penalty, machine.device, head)
             set_head(network, head, config.model.size)
-    return StepResult(network.state_dict(), {key: tuned.manifest()[key] for key in ("source", "hardware")})
+    inherited = {key: tuned.manifest()[key] for key in ("source", "hardware")}
+    return StepResult(network.state_dict(), inherited | {"made_from": tuned.folder.name})
 
 
 def logistic_regression(

@@ -21,7 +21,7 @@ class StepResult:
 def store(result: StepResult | None, job: FoldJob, step: TrainingStep, seconds: float, machine: Machine) -> None:
     """The first rank writes, and the others wait for it."""
     if result and not machine.world.rank:
-        output, names = job.outputs[step], job.labelled.groupby("class_id")["name"].first()
+        output, checkpoint, names = job.outputs[step], job.checkpoint, job.labelled.groupby("class_id")["name"].first()
         with output.making() as manifest:
             save_weights(output.files[0], result.weights, job.classes.tolist())
             if step == "retrain classifier" and (job.work_folder / METRICS).exists():
@@ -35,7 +35,7 @@ def store(result: StepResult | None, job: FoldJob, step: TrainingStep, seconds: 
                 "class_names": {class_id: names.get(class_id) or class_id for class_id in job.classes},
             } | result.facts
         if step == "fine-tune":
-            job.checkpoint.unlink(missing_ok=True)
+            checkpoint.unlink(missing_ok=True)
             shutil.rmtree(job.out_of_memory_marks, ignore_errors=True)
         say(_describe(job, step, manifest))
     machine.world.barrier()
