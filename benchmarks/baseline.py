@@ -17,8 +17,6 @@ import numpy as np
 import pandas as pd
 import torch
 from sklearn.metrics import f1_score
-from snakeclef.vision.configs.building import restore
-from snakeclef.vision.configs.weights import load_weights
 
 import steps
 import stock
@@ -27,6 +25,8 @@ from snakeclef.pipeline import Pipeline
 from snakeclef.runtime.context import open_context
 from snakeclef.vision.data.datasets import photo_views
 from snakeclef.vision.inference.forward import chunks, infer
+from snakeclef.vision.models.building import restore
+from snakeclef.vision.models.weights import load_weights
 
 STORED = Path(__file__).with_name("baseline.json")
 SEEDS = (0, 1, 2)

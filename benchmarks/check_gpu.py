@@ -16,8 +16,6 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import load_file
-from snakeclef.vision.configs.building import create_network
-from snakeclef.vision.configs.timm_patches import merge_tokens
 
 import steps
 from measure import PIPELINE, run_snakeclef
@@ -28,6 +26,8 @@ from snakeclef.pipeline import Pipeline
 from snakeclef.runtime.context import open_context
 from snakeclef.stopping import Stop
 from snakeclef.tables.synthetic import write_download
+from snakeclef.vision.models.building import create_network
+from snakeclef.vision.models.timm_patches import speed_up_prediction
 from snakeclef.vision.training.dry_run import dry_run
 from snakeclef.vision.training.trainer import Trainer
 
@@ -77,7 +77,10 @@ def close(ours: torch.Tensor, reference: torch.Tensor, tolerance: float, what: s
 def same_weights(folder: Path, one: str, other: str, what: str) -> str:
     """Against how far training moved them. The refitted head moves much further, and would hide the rest."""
     start = create_network(MemberConfig(**TOY), 6, torch.device("cpu")).state_dict()
-    weights = [load_file(next((folder / out).rglob("weights.safetensors"))) for out in (one, other)]
+    weights = []
+    for runs in (folder / out / "runs" for out in (one, other)):
+        finished = json.loads(next(runs.rglob("recipe.json")).read_bytes())["models"][-1]
+        weights.append(load_file(runs / "models" / finished / "weights.safetensors"))
 
     def moves(is_head: bool) -> list[torch.Tensor]:
         keys = [key for key in start if (".head." in key) == is_head]
@@ -98,11 +101,9 @@ def compilation(_: Path) -> str:
 def batch_search(folder: Path) -> str:
     run = toy_run(folder, "search", member("vit-h-392"))
     run.run(["folds"])
-    way = dry_run(run.jobs[0], steps.this_machine()).batchings[0]
-    return (
-        f"{run.jobs[0].config.model.backbone} takes {way.micro_batch} photos a GPU"
-        + ", recomputing" * way.checkpointing
-    )
+    way = dry_run(run.jobs[0], ["fine-tune"], steps.this_machine()).batchings[0]
+    checkpointing = ", with activation checkpointing" if way.checkpointing else ""
+    return f"{run.jobs[0].config.model.backbone} takes a micro-batch of {way.micro_batch}{checkpointing}"
 
 
 def resume(folder: Path) -> str:
@@ -179,11 +180,9 @@ def merging(_: Path) -> str:
             return [network(images) for _ in range(5)][-1].cpu(), time.perf_counter() - began
 
     plain, plain_seconds = timed()
-    merge_tokens(network.backbone)
+    speed_up_prediction(network.backbone, merge_tokens=True)
     merged, seconds = timed()
-    return (
-        f"{close(merged, plain, 0.05, 'merged and plain logits')}; merging is {plain_seconds / seconds:.2f}x as quick"
-    )
+    return f"{close(merged, plain, 0.05, 'merged and plain logits')}; merging is {plain_seconds / seconds:.2f}x as fast"
 
 
 def vit_l(_: Path) -> str:

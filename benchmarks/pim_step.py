@@ -5,7 +5,6 @@ import statistics
 import time
 
 import torch
-from snakeclef.vision.configs.building import create_network
 
 from snakeclef.config.loading import load_recipe, recipe_path
 from snakeclef.config.member import MemberConfig
@@ -14,6 +13,7 @@ from snakeclef.stopping import Stop
 from snakeclef.vision.data.batching import Batching, Position, steps
 from snakeclef.vision.distributed import join_world
 from snakeclef.vision.machine import Machine
+from snakeclef.vision.models.building import create_network
 from snakeclef.vision.training.trainer import Trainer
 
 CLASSES = 200

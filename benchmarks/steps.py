@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import timm
 import torch
-from snakeclef.vision.configs.building import create_network
 
 import stock
 from measure import Row
@@ -20,6 +19,7 @@ from snakeclef.stopping import Stop
 from snakeclef.vision.data.batching import Batching, Position, steps
 from snakeclef.vision.distributed import join_world
 from snakeclef.vision.machine import Machine
+from snakeclef.vision.models.building import create_network
 from snakeclef.vision.training.trainer import Trainer
 
 CLASSES, PHOTOS = 1572, 270_251

@@ -64,3 +64,9 @@ def test_the_gpu_check_passes_on_a_cpu_when_asked_and_else_says_that_there_is_no
     assert "sees no GPU" in check().stderr
     done = check("--cpu", "resume", "nccl", "vit_l")
     assert (done.returncode, done.stdout.count("ok ")) == (0, 3), done.stdout
+
+
+def test_every_benchmark_imports():
+    names = ", ".join(path.stem for path in ROOT.glob("benchmarks/*.py"))
+    environment = os.environ | {"PYTHONPATH": str(ROOT / "pipeline")}
+    subprocess.run([sys.executable, "-c", f"import {names}"], cwd=ROOT / "benchmarks", env=environment, check=True)

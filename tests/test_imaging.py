@@ -135,7 +135,7 @@ def test_a_plain_jpeg_is_decoded_only_down_to_its_crop(monkeypatch):
     for bottom in range(1, 158):
         box = slice(0, bottom), slice(3, 200)
         np.testing.assert_array_equal(imaging.decode_crop(FILES["plain"], lambda *_, box=box: box), whole[box])
-    assert heights == [min(157, bottom + 16) for bottom in range(1, 158)]
+    assert heights == [min(157, bottom + 4) for bottom in range(1, 158)]
 
 
 def grey_tiff(data, bits, sample_format, photometric=1):

@@ -55,8 +55,8 @@ def decode_crop(content: bytes, choose: ChooseCrop) -> np.ndarray:
         return pixels[choose(*pixels.shape[:2])]
     rows, columns = choose(photo.height, photo.width)
     # Colour is interpolated between rows, so the header's new height leaves a margin below the crop.
-    header = BASELINE_FRAME + struct.pack(">H", min(photo.height, rows.stop + 16))
-    top = decode(b"".join([content[:start], header, content[start + len(header) :]]))
+    header = BASELINE_FRAME + struct.pack(">H", min(photo.height, rows.stop + 4))
+    top = decode(b"".join([content[:start], header, memoryview(content)[start + len(header) :]]))
     return np.asarray(top.crop((columns.start, rows.start, columns.stop, rows.stop)))
 
 
@@ -69,7 +69,8 @@ def _decode(content: bytes, least_side: int | None) -> Image.Image:
 
 def open_photo(content: bytes) -> ImageFile.ImageFile:
     # With an end marker, a truncated JPEG decodes as far as it goes.
-    photo = _open(io.BytesIO(content + JPEG_END if content.startswith(JPEG_START) else content))
+    lacks_end = content.startswith(JPEG_START) and not content.endswith(JPEG_END)
+    photo = _open(io.BytesIO(content + JPEG_END if lacks_end else content))
     if photo.width * photo.height > MAX_PIXELS:
         raise ValueError(f"{photo.width} x {photo.height} is over the limit of {MAX_PIXELS // 10**6} megapixels")
     return photo

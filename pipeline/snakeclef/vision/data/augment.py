@@ -55,11 +55,10 @@ class PhotoAugmentation:
     def __init__(self, config: MemberConfig, fill: tuple[int, ...]) -> None:
         self.config, settings, size = config, config.augmentation, config.model.size
         # To add an augmentation, add it to this list, or name it in a recipe's `transforms`.
-        self.transforms = [
-            A.HorizontalFlip(p=settings.flip),
-            A.GaussianBlur((5, 5), (0.1, 5), p=settings.blur),
-            *(create_transform(transform, size) for transform in settings.transforms),
-        ]
+        self.transforms = [A.HorizontalFlip(p=settings.flip)]
+        if settings.blur:
+            self.transforms.append(A.GaussianBlur((5, 5), (0.1, 5), p=settings.blur))
+        self.transforms += [create_transform(transform, size) for transform in settings.transforms]
         if config.tta.squash:
             self.transforms.insert(0, A.RandomCrop(size, size))
         self.randaugment = create_randaugment(config, fill) if settings.randaugment else None
