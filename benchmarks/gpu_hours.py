@@ -47,7 +47,7 @@ def main() -> None:
     parser.add_argument("--rate", type=float, default=350, help="photos/s of ViT-L at 384 px, from check_gpu.py")
     parser.add_argument("--inside", type=float, default=300, help="GB/s between the GPUs of a node")
     parser.add_argument("--between", type=float, default=50, help="GB/s between nodes")
-    parser.add_argument("--loader", type=float, nargs=2, default=[4.9, 2.1], help="ms a photo for paper and fast")
+    parser.add_argument("--loader", type=float, nargs=2, default=[5.5, 2.2], help="ms a photo for paper and fast")
     options = parser.parse_args()
     recipes = {name: list(load_recipe(recipe_path(name)).trained_members.values()) for name in ("paper", "fast")}
     speed = options.rate * operations(recipes["paper"][0], 384)

@@ -62,7 +62,7 @@ def training_loop(
     schedule = photos, epochs, job.config.start.seed, batching, world.rank, progress.position
     batch_indices = (batch for step in steps(*schedule) for batch in step.micro_batches)
     losses: list[Tensor] = []
-    saved, began = time.monotonic(), began - progress.seconds
+    saved, earlier = time.monotonic(), progress.seconds
     with (
         machine.tuned(),
         loading(training_inputs(job, trainer.network.mean_colour, shrunk), batch_indices, machine) as next_batch,
@@ -74,7 +74,8 @@ def training_loop(
             rate = learning_rate(job.config.training, batching.total, middle / epochs)
             losses.append(trainer.step(step, next_batch, rate))
             progress.epoch, progress.offset = step.end
-            progress.seconds, epochs_done = time.monotonic() - began, progress.epoch + progress.offset / photos
+            progress.seconds = earlier + time.monotonic() - began
+            epochs_done = progress.epoch + progress.offset / photos
             trainer.update_average(step.photos / photos / epochs, epochs_done / epochs)
             bar.update(step.photos)
 
@@ -96,8 +97,8 @@ def training_loop(
                 saved = time.monotonic()
                 if stopping:
                     raise Stopped
-    facts = {"seconds": progress.seconds, "source": progress.source, "last": progress.metrics[-1]}
-    return StepResult(trainer.network.state_dict(), facts | {"total_batch": batching.total})
+    facts = {"source": progress.source, "last": progress.metrics[-1], "total_batch": batching.total}
+    return StepResult(trainer.network.state_dict(), facts, earlier)
 
 
 def _start_or_resume(job: FoldJob, batching: Batching, machine: Machine, compiled: bool) -> tuple[Trainer, Progress]:

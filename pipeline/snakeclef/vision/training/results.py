@@ -16,6 +16,7 @@ from snakeclef.vision.models.weights import Weights, save_weights
 class StepResult:
     weights: Weights
     facts: dict[str, Any] = field(default_factory=dict)  # for the manifest
+    earlier_seconds: float = 0  # of a run that this one resumed
 
 
 def store(result: StepResult | None, job: FoldJob, step: TrainingStep, seconds: float, machine: Machine) -> None:
@@ -27,7 +28,7 @@ def store(result: StepResult | None, job: FoldJob, step: TrainingStep, seconds: 
             if step == "retrain classifier" and (job.work_folder / METRICS).exists():
                 shutil.copy(job.work_folder / METRICS, output.folder)
             manifest |= {
-                "seconds": seconds,
+                "seconds": seconds + result.earlier_seconds,
                 "hardware": machine.describe(),
                 "settings": job.config.model_dump(mode="json"),
                 "photos": len(job.train),
