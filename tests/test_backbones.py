@@ -130,7 +130,7 @@ def test_a_restored_network_gives_the_same_logits_and_draws_no_backbone(backbone
     for weight in trained.parameters():
         weight.data += 0.02 * torch.randn_like(weight)
     monkeypatch.setattr(
-        timm, "create_model", lambda *a, **k: devices.append(torch.get_default_device().type) or create(*a, **k)
+        timm, "create_model", lambda *a, **k: devices.append(torch.empty(0).device.type) or create(*a, **k)
     )
     restored = with_weights(config, trained.state_dict(), 5, CPU).eval()
     assert set(devices) == {"meta"}
