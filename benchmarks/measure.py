@@ -72,3 +72,9 @@ def apart(function: Callable[..., object], *arguments: object):
     """In another process, which takes its memory with it. A child's peak memory starts from its parent's."""
     with ProcessPoolExecutor(1) as pool:
         return pool.submit(function, *arguments).result()
+
+
+def link(folder: Path, photos: list[Path]) -> None:
+    folder.mkdir(parents=True)
+    for number, photo in enumerate(photos):
+        (folder / f"{number}{photo.suffix}").symlink_to(photo.resolve())

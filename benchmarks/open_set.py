@@ -15,18 +15,13 @@ import pandas as pd
 from PIL import Image
 
 import snakeclef
+from measure import link
 from snakeclef.config.recipe import DataConfig
 from snakeclef.tables.data_folder import list_photos
 from snakeclef.tables.layouts import read_dataset
 
 DRAWS = 5
 OTHER_PHOTOS = 100  # in each draw
-
-
-def link(folder: Path, photos: list[Path]) -> None:
-    folder.mkdir(parents=True)
-    for number, photo in enumerate(photos):
-        (folder / f"{number}{photo.suffix}").symlink_to(photo.resolve())
 
 
 def write_blanks_and_noise(folder: Path, rng: np.random.Generator) -> None:

@@ -9,6 +9,7 @@ PAGE = Path(__file__).with_name("recipes.md")
 HEADING = "## Every setting\n"
 SECTIONS = {
     "`[data]`": recipe.DataConfig,
+    "`[extra.NAME]`": recipe.ExtraConfig,
     "`[folds]`": recipe.FoldsConfig,
     "`[members.NAME]`: the model": member.ModelConfig,
     "`[members.NAME]`: folds and the ensemble": member.MemberConfig,
@@ -21,6 +22,7 @@ SECTIONS = {
     "`[[members.NAME.phases]]`": member.Phase,
     "`[members.NAME.pim]`": member.PimConfig,
     "`[members.NAME]`: external predictions": member.ExternalMember,
+    "`[pseudo_labels]`": recipe.PseudoLabelsConfig,
     "`[priors]`": recipe.PriorsConfig,
     "`[decisions]`": recipe.DecisionsConfig,
     "`[hardware]`": recipe.HardwareConfig,
@@ -32,7 +34,7 @@ def page() -> str:
     for title, section in SECTIONS.items():
         lines += [f"\n### {title}\n", "| setting | default | meaning |", "|---|---|---|"]
         for name, field in section.model_fields.items():
-            if name not in ("pim", *member.GROUPS):
+            if name not in ("pim", *member.GROUPS) and (section is not recipe.ExtraConfig or name == "path"):
                 given = "unset" if field.default is None else f"`{json.dumps(field.default, default=str)}`"
                 lines.append(f"| `{name}` | {'required' if field.is_required() else given} | {field.description} |")
     return PAGE.read_text().partition(HEADING)[0] + HEADING + "\n".join(lines) + "\n"

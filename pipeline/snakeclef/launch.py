@@ -57,10 +57,11 @@ def wait_for_all_ranks() -> None:
 
 
 def _is_to_redo(job: FoldJob | None, stage: str, context: Context) -> bool:
-    """A member is trained again with the one that it starts from."""
-    if job is None:
+    """A member is trained again with the one that it starts from, and with its teachers."""
+    if job is None or not context.redo:
         return False
-    return context.redoes(stage, job.member) or (stage == "train" and _is_to_redo(job.start, stage, context))
+    sources = [job.start, *(job.teacher.models if job.teacher else ())] if stage == "train" else []
+    return context.redoes(stage, job.member) or any(_is_to_redo(source, stage, context) for source in sources)
 
 
 def _mark_for_redo(stage: str, jobs: list[FoldJob]) -> None:

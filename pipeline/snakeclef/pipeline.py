@@ -2,22 +2,26 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
+
+import pandas as pd
 
 from snakeclef.config.member import ExternalMember, MemberConfig
 from snakeclef.console import is_first_rank, say
 from snakeclef.launch import begin, run_on_every_gpu, wait_for_all_ranks
 from snakeclef.runtime.context import GPU_STAGES, STAGE_NAMES, Context
 from snakeclef.runtime.job import FoldJob
-from snakeclef.runtime.planning import folds_to_train, left_out_members
+from snakeclef.runtime.planning import folds_to_train, left_out_members, plan_rounds
+from snakeclef.runtime.teacher import teachers_of
 from snakeclef.stages.ensemble import EnsembleStage, ensemble
 from snakeclef.stages.folds import FoldsStage, folds
 from snakeclef.stages.predict import PredictStage, predict
 from snakeclef.stages.prepare import PrepareStage, prepare
 from snakeclef.stages.priors import PriorsStage, priors
+from snakeclef.stages.pseudo_labels import TeacherPriors
 from snakeclef.stages.submit import SubmitStage, submit
 from snakeclef.stages.train import TrainStage, train
 from snakeclef.tables.dataset import Dataset
@@ -77,7 +81,10 @@ class Pipeline:
     @cached_property
     def train(self) -> TrainStage:
         record = None if self.context.validation_only else self.results / "recipe.json"
-        return TrainStage(self.jobs, self.left_out, self.context.recipe, self.dataset, record, self.context.stop)
+        return TrainStage(
+            self.rounds, self.teacher_priors, self.prepare.added, self.left_out, self.context.recipe, self.dataset,
+            record, self.context.stop,
+        )  # fmt: skip
 
     @cached_property
     def predict(self) -> PredictStage:
@@ -97,18 +104,20 @@ class Pipeline:
 
     @cached_property
     def submit(self) -> SubmitStage:
-        context = self.context
+        context, predicted = self.context, {job.scores.key for job in self.jobs}
+        teaching = (job.scores for teacher in teachers_of(self.train.jobs) for job in teacher.models)
+        taught = {scores.key: scores for scores in teaching if scores.key not in predicted}
         outputs = {
             "prepare": [self.prepare.output],
             "folds": [] if context.recipe.folds.file else [self.folds.output],
-            "train": [output for job in self.jobs for output in job.outputs.values()],
+            "train": [*(output for job in self.train.jobs for output in job.outputs.values()), *taught.values()],
             "predict": [job.scores for job in self.jobs],
             "priors": [self.priors.output],
             "ensemble": [self.ensemble.output],
         }
         return SubmitStage(
             context.name, self.prepare.settled_recipe, context.is_synthetic, self.dataset, self.folds.train, self.jobs,
-            self.left_out, outputs, self.prepare.names.name, context.workspace.submissions, self.results,
+            self.not_predicting, outputs, self.prepare.names.name, context.workspace.submissions, self.results,
         )  # fmt: skip
 
     @property
@@ -124,20 +133,41 @@ class Pipeline:
         return left_out_members(self.context.recipe, self.dataset)
 
     @property
+    def not_predicting(self) -> dict[str, str]:
+        """The members outside the ensemble, with the reason for each."""
+        only, members = self.context.only, self.context.recipe.members
+        return {name: f"only {only} was asked for" for name in members if only and name != only} | self.left_out
+
+    @property
     def members(self) -> dict[str, MemberConfig | ExternalMember]:
-        return {name: member for name, member in self.context.recipe.members.items() if name not in self.left_out}
+        return {name: member for name, member in self.context.recipe.members.items() if name not in self.not_predicting}
 
     @cached_property
     def jobs(self) -> list[FoldJob]:
+        """Those of the ensemble: each member's last."""
+        last = {(job.member, job.fold): job for jobs in self.rounds for job in jobs}
+        return [job for name in self.members for job in last.values() if job.member == name]
+
+    @cached_property
+    def rounds(self) -> list[list[FoldJob]]:
         context, labelled = self.context, self.folds.train
+        if added := self.prepare.added:
+            labelled = pd.concat([labelled, added.labelled])
         usable = self.dataset.test[self.dataset.test["usable"]]
         job = partial(FoldJob, classes=self.dataset.classes, data=context.data, workspace=context.workspace)
         jobs: dict[tuple[str | None, int | None], FoldJob] = {}
-        for name, config in self.members.items():
-            if isinstance(config, ExternalMember):
+        for name, config in context.recipe.trained_members.items():
+            if name in self.left_out:
                 continue
             for fold in folds_to_train(name, config, labelled["fold"], self.folds.file):
-                predicts_test = not context.validation_only and not (config.final_fit and fold is not None)
-                test, start = usable if predicts_test else usable[:0], jobs.get((config.start.start_from, fold))
-                jobs[name, fold] = job(name, config, fold, labelled=labelled, test=test, start=start)
-        return list(jobs.values())
+                start = jobs.get((config.start.start_from, fold))
+                jobs[name, fold] = job(name, config, fold, labelled=labelled, test=usable, start=start)
+                if context.validation_only or not jobs[name, fold].predicts_test:
+                    jobs[name, fold] = replace(jobs[name, fold], test=usable[:0])
+        rounds = context.recipe.pseudo_labels.rounds
+        return plan_rounds(list(jobs.values()), rounds, self.prepare.unlabelled, self.teacher_priors.key)
+
+    @cached_property
+    def teacher_priors(self) -> TeacherPriors:
+        prepare, settings = self.prepare, self.context.recipe.priors
+        return TeacherPriors(self.folds.train, prepare.unlabelled, prepare.prior_fields, self.dataset.ranges, settings)

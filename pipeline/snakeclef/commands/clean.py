@@ -17,7 +17,7 @@ MODEL, MANIFEST = f"models/{MODEL_NAME}", r"manifest\.(json|redo)"
 OUR_FILES = (
     rf"cache/(features-{KEY}/{KEY}\.npy|shrunk-\d+-{KEY}/\d+\.arrow|digests/{KEY})",
     rf"{MODEL}/((weights|first-head)\.(safetensors|{MANIFEST})|checkpoint\.pt|metrics\.jsonl)",
-    rf"{MODEL}/(start\.digest|features/{KEY}\.npy|out-of-memory/{KEY})",
+    rf"{MODEL}/(targets\.(parquet|{MANIFEST})|start\.digest|features/{KEY}\.npy|out-of-memory/{KEY})",
     rf"{MODEL}/scores-\w+/(logits[\w-]*|guesses|\.?views[\w-]*/\d+)\.(parquet|{MANIFEST})",
     rf"recipes/[^/]+/(recipe\.json|\w+\.{MANIFEST}|(priors|test|held_out)\.parquet)",
     rf"audits/[^/]+/(audit(\.manifest)?\.json|problems\.csv|\w+-{KEY}\.parquet)",

@@ -28,6 +28,7 @@ def _states(pipeline: Pipeline) -> Iterator[tuple[str, str, str]]:
     state: str
     try:
         state = "not made" if context.is_synthetic and not context.data.exists() else prepare.output.state()
+        _ = state == "not made" or prepare.added
     except Unchecked:
         state = "there are photos to check"
     yield "prepare", "", state
@@ -39,7 +40,8 @@ def _states(pipeline: Pipeline) -> Iterator[tuple[str, str, str]]:
     if state not in (DONE, "code changed"):
         return
     for stage in GPU_STAGES:
-        yield from [(stage, job.name, _job_state(job, stage)) for job in pipeline.jobs] or [(stage, "", DONE)]
+        jobs = getattr(pipeline, stage).jobs
+        yield from [(stage, job.name, _job_state(job, stage)) for job in jobs] or [(stage, "", DONE)]
     yield "priors", "", pipeline.priors.output.state()
     yield "ensemble", "", pipeline.ensemble.output.state()
     yield "submit", str(pipeline.submit.output.files[-1]), pipeline.submit.output.state()

@@ -12,11 +12,11 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from snakeclef.config.member import Config, ExternalMember, MemberConfig, Phase, PimConfig
-from snakeclef.config.recipe import Recipe
+from snakeclef.config.recipe import ExtraConfig, Recipe
 from snakeclef.errors import InputError
 
 BUILT_IN = Path(__file__).parents[1] / "recipes"
-FILE_SETTINGS = ("file", "weights", "scores", "venom", "costs")
+FILE_SETTINGS = ("file", "weights", "scores", "venom", "costs", "path", "photos")
 # What other libraries call our settings.
 SYNONYMS = {
     "lr": "base_lr", "learning_rate": "base_lr", "wd": "weight_decay", "batch_size": "batch", "bs": "batch",
@@ -142,7 +142,9 @@ def _explain(fault: ErrorDetails, tree: dict[str, Any]) -> str:
         if len(keys) == 1 and (name := SYNONYMS.get(key, key)) in known:
             return f"unknown key {key}. It is a member's setting: members.NAME.{name}, or members.*.{name} for all."
         inner: dict[str, type[Config]] = {"(external)": ExternalMember, "pim": PimConfig, "phases": Phase}
-        if keys[0] != "members":
+        if keys[0] == "extra" and keys[1:]:
+            known = list(ExtraConfig.model_fields)
+        elif keys[0] != "members":
             section: Any = Recipe.model_fields[keys[0]].annotation if keys[1:] else Recipe
             known = list(section.model_fields)
         elif sections := [inner[part] for part in parts[2:-1] if part in inner]:

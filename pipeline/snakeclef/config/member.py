@@ -271,6 +271,8 @@ class MemberConfig(Config):
     """A model is trained for each fold named, and validated on it. `"all"` is every fold; `[]` trains on all data."""
     final_fit: bool = False
     """Also train a model on all the data. It alone predicts the test, with post-processing tuned on the folds."""
+    distil: bool = False
+    """Train last, as a student of the other members: on their predictions as well as on the labels."""
     weight: float = Field(default=1.0, gt=0)
     """The member's weight in the ensemble, and where tuning starts from."""
     max_photos: int | None = Field(default=None, ge=1)

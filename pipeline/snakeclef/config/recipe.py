@@ -25,9 +25,9 @@ Name = Annotated[str, BeforeValidator(lambda value: str(value) if isinstance(val
 Paths = Annotated[tuple[Name, ...], BeforeValidator(lambda value: [value] if isinstance(value, str | int) else value)]
 
 
-class DataConfig(Config):
-    max_bad_photos: float = Field(default=0.02, ge=0, le=1)
-    """The share of the train photos, and of the test photos, that may be missing or unreadable."""
+class LayoutConfig(Config):
+    """How a folder of data is read."""
+
     photo_size: Literal["small", "medium", "large"] = "large"
     """Where each photo comes in several sizes, which to read; the nearest that is there."""
     photo_column: str | None = None
@@ -50,6 +50,11 @@ class DataConfig(Config):
     """Tables or folders of photos to predict. Their labels are only scored."""
     ignore: Paths = ()
     """Tables or folders to pass over."""
+
+
+class DataConfig(LayoutConfig):
+    max_bad_photos: float = Field(default=0.02, ge=0, le=1)
+    """The share of the train photos, and of the test photos, that may be missing or unreadable."""
     sample: str | None = None
     """The sample submission, as a path from the data folder."""
     positive_class: Name | None = None
@@ -60,6 +65,20 @@ class DataConfig(Config):
     """A CSV of `class_id` and `MIVS` (1: its bite is medically important). Unset: `venomous_status_list.csv`."""
     synthetic: bool = False
     """Generate the data, unless `--data` names some."""
+
+
+class ExtraConfig(LayoutConfig):
+    """Extra data: it trains, but is never validated on or counted in the priors."""
+
+    path: Path
+    """A folder in any layout, or a table beside its photos. The settings that read `[data]` apply here too."""
+
+
+class PseudoLabelsConfig(Config):
+    rounds: int = Field(default=0, ge=0, le=10)
+    """How often the members train again, with the ensemble's predictions for the unlabelled photos as targets."""
+    photos: Path | None = None
+    """The unlabelled photos: a folder, or a table with their metadata. Unset: the test photos, if there are rounds."""
 
 
 class FoldsConfig(Config):
@@ -120,8 +139,10 @@ class HardwareConfig(Config):
 
 class Recipe(Config):
     data: DataConfig = DataConfig()
+    extra: dict[MemberName, ExtraConfig] = Field(default_factory=dict)
     folds: FoldsConfig = FoldsConfig()
     members: dict[MemberName, Member] = Field(min_length=1)
+    pseudo_labels: PseudoLabelsConfig = PseudoLabelsConfig()
     priors: PriorsConfig = PriorsConfig()
     decisions: DecisionsConfig = DecisionsConfig()
     hardware: HardwareConfig = HardwareConfig()
@@ -134,12 +155,25 @@ class Recipe(Config):
             if source is not None:
                 if source not in earlier or earlier[source]["frozen"]:
                     raise ValueError(f"members.{name}.start_from must name a member above it that is not frozen")
+                if earlier[source]["distil"]:
+                    raise ValueError(f"members.{name} cannot start from {source}, which is distilled, and trains last")
                 # With other folds, the start would have trained on this member's validation photos.
                 shared = ["backbone", "pool", "head", "folds", "final_fit"]
                 for setting in [*shared, "pim", "size"] if config.model.head == "pim" else shared:
                     if ours[setting] != earlier[source][setting]:
                         raise ValueError(f"members.{name} starts from {source}, so needs the same {setting}")
             earlier[name] = ours
+        return self
+
+    @model_validator(mode="after")
+    def _added_photos_have_a_use(self) -> Self:
+        distilled = [config.distil for config in self.trained_members.values()]
+        if not distilled and (self.extra or self.pseudo_labels.rounds):
+            raise ValueError("extra data and pseudo-labels need a member that is trained here")
+        if distilled and all(distilled):
+            raise ValueError("distil needs a teacher: another member that is trained here, and not distilled")
+        if self.pseudo_labels.photos and not (self.pseudo_labels.rounds or any(distilled)):
+            raise ValueError("pseudo_labels.photos needs pseudo_labels.rounds above 0, or a member with distil = true")
         return self
 
     @property

@@ -10,7 +10,8 @@ import numpy as np
 import pandas as pd
 
 from snakeclef.artifacts import file_digest, fingerprint
-from snakeclef.console import disk, say
+from snakeclef.config.recipe import PseudoLabelsConfig
+from snakeclef.console import disk, say, some
 from snakeclef.deploy.bundle import (
     CARD,
     COSTS,
@@ -42,9 +43,13 @@ from snakeclef.vision.models.weights import load_weights, save_network
 from snakeclef.workspace import atomic_folder, size_on_disk, write_json, write_text
 
 
-def export(pipeline: Pipeline, folder: Path) -> None:
+def export(pipeline: Pipeline, folder: Path, member: str = "") -> None:
+    """One `member` alone gets post-processing, a report and a submission of its own."""
     context = pipeline.context
-    if external := [name for name in context.recipe.members if name not in context.recipe.trained_members]:
+    if member and member not in context.recipe.members:
+        raise InputError(f"--member {member}: the members of {context.name} are {some(context.recipe.members, 20)}.")
+    wanted = [member] if member else context.recipe.members
+    if external := [name for name in wanted if name not in context.recipe.trained_members]:
         raise InputError(f"members.{external[0]} is only a file of scores. Export a recipe without it.")
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} is there, and an export overwrites nothing. Name a new folder, or delete it.")
@@ -52,6 +57,10 @@ def export(pipeline: Pipeline, folder: Path) -> None:
     # Another pipeline is asked, since a stage keeps its first key, and the stages before it have yet to run.
     if _was_last_run_otherwise(Pipeline(replace(context, redo=())).submit):
         raise InputError(f"{context.name} last ran with other settings or data. Give the same flags, or run first.")
+    if member:
+        if reason := pipeline.left_out.get(member):
+            raise InputError(f"--member {member}: it was left out, since {reason}.")
+        pipeline = Pipeline(context := replace(context, name=f"{context.name}-{member}", only=member))
     pipeline.run(["submit"], quiet=True)
     with atomic_folder(folder) as draft, context.workspace.locked():  # It adds to the cache of features.
         _write(pipeline, draft)
@@ -62,6 +71,7 @@ def _was_last_run_otherwise(stage: SubmitStage) -> bool:
     if not stage.output.is_intact(stage.files["json"]):
         return False
     stored, ours = json.loads(stage.files["json"].read_bytes())["settings"], stage.recipe.model_dump(mode="json")
+    stored = {"extra": {}, "pseudo_labels": PseudoLabelsConfig().model_dump()} | stored
     stored["data"] = ours["data"] | stored["data"]
     for name in stored["members"].keys() & ours["members"].keys():  # An older report lacks the newer settings.
         stored["members"][name] = member = ours["members"][name] | stored["members"][name]
@@ -77,7 +87,7 @@ def _write(pipeline: Pipeline, folder: Path) -> None:
     if run.rule.costs is not None:
         np.save(folder / COSTS, run.rule.costs)
     venomous = run.rule.venomous
-    test_jobs = [job for job in run.jobs if not (job.config.final_fit and job.fold is not None)]
+    test_jobs = [job for job in run.jobs if job.predicts_test]
     jobs = {name: [job for job in test_jobs if job.member == name] for name in run.members}
     machine = Machine.of(run.recipe.hardware, pipeline.context.stop)
     firsts, weights = [theirs[0] for theirs in jobs.values()], report["decisions"]["weights"]

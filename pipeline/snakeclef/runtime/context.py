@@ -33,6 +33,7 @@ class Context:
     choice: Choice | None = None  # where no recipe was named
     read_only: bool = False
     validation_only: bool = False  # no test photo is predicted
+    only: str = ""  # the one member that predicts
 
     @property
     def is_synthetic(self) -> bool:

@@ -14,8 +14,9 @@ from snakeclef.config.keys import step_settings
 from snakeclef.config.member import MemberConfig, TrainingStep
 from snakeclef.errors import InputError
 from snakeclef.runtime import migration
+from snakeclef.runtime.teacher import Teacher
 from snakeclef.tables.dataset import table_digest
-from snakeclef.tables.folds import is_scored
+from snakeclef.tables.folds import ALWAYS_TRAINS, is_scored
 from snakeclef.workspace import Workspace
 
 LOCAL_FOLDER = "local-dir:"  # timm's prefix for a backbone on disk
@@ -34,6 +35,7 @@ class FoldJob:
     data: Path
     workspace: Workspace
     start: "FoldJob | None" = None  # whose weights this one starts from
+    teacher: Teacher | None = None  # whose predictions it trains on
 
     @property
     def origin(self) -> "FoldJob":
@@ -41,11 +43,21 @@ class FoldJob:
 
     @property
     def name(self) -> str:
-        return f"{self.member} ({'all data' if self.fold is None else f'fold {self.fold}'})"
+        fold = "all data" if self.fold is None else f"fold {self.fold}"
+        return f"{self.member} ({fold}, {self.teacher.lesson})" if self.teacher else f"{self.member} ({fold})"
+
+    @cached_property
+    def trainable(self) -> pd.DataFrame:
+        """The photos that any fold of the member trains on."""
+        return (
+            pd.concat([self.labelled, self.teacher.unlabelled.assign(fold=ALWAYS_TRAINS)])
+            if self.teacher
+            else self.labelled
+        )
 
     @cached_property
     def train(self) -> pd.DataFrame:
-        return self.labelled[self.labelled["fold"] != self.fold]
+        return self.trainable[self.trainable["fold"] != self.fold]
 
     @cached_property
     def validation(self) -> pd.DataFrame:
@@ -59,8 +71,17 @@ class FoldJob:
         return self.classes.get_indexer(pd.Index(photos["class_id"]))
 
     @cached_property
+    def targets(self) -> np.ndarray:
+        """For each photo of `train`: its class number, or a student's soft target."""
+        labels = self.labels(self.labelled[self.labelled["fold"] != self.fold])
+        return self.teacher.targets(labels, self.classes) if self.teacher else labels
+
+    @cached_property
     def class_sizes(self) -> np.ndarray:
-        return np.bincount(self.labels(self.train), minlength=len(self.classes))
+        if not self.teacher:
+            return np.bincount(self.targets, minlength=len(self.classes))
+        numbers, shares = self.targets[:, 0].ravel().astype(int), self.targets[:, 1].ravel()
+        return np.bincount(numbers, shares, len(self.classes)).astype(np.float32)
 
     @cached_property
     def start_files(self) -> list[Path]:
@@ -114,7 +135,8 @@ class FoldJob:
 
     @cached_property
     def _training_data(self) -> tuple[list[str], str]:
-        return self.classes.tolist(), table_digest(self.train[["digest", "class_id"]])
+        photos = table_digest(self.train[["digest", "class_id"]])
+        return self.classes.tolist(), photos + (self.teacher.key if self.teacher else "")
 
     @property
     def weights(self) -> Artifact:
@@ -162,11 +184,19 @@ class FoldJob:
                 lines.append(json.loads(line))
         return lines
 
+    @property
+    def views_key(self) -> tuple[object, ...]:
+        tta = self.config.tta
+        located = (self.locator_key, tta.patches) if tta.needs_locator(tta.view_names) else ()
+        return tta.view_names, tta.crop_fraction, tta.merge_tokens, *located
+
     @cached_property
     def _photos_and_views(self) -> str:
-        photos, tta = table_digest(self.to_predict[["file_path", "digest"]]), self.config.tta
-        located = (self.locator_key, tta.patches) if tta.needs_locator(tta.view_names) else ()
-        return fingerprint(photos, tta.view_names, tta.crop_fraction, tta.merge_tokens, *located)
+        return fingerprint(table_digest(self.to_predict[["file_path", "digest"]]), *self.views_key)
+
+    @property
+    def predicts_test(self) -> bool:
+        return not self.config.final_fit or self.fold is None
 
     @property
     def scores(self) -> Artifact:

@@ -17,7 +17,7 @@ CHECKS = "checks-8bb8f079a5293d70.parquet"
 START_DIGEST = "start.digest"
 NOT_IN_KEY = {
     "folds", "final_fit", "start_from", "weights", "max_photos", "needs_bf16", "views", "merge_tokens", "weight",
-    "head_first_penalty", "patches", "locator", "locator_size", "min_side", "max_side",
+    "head_first_penalty", "patches", "locator", "locator_size", "min_side", "max_side", "distil",
 }  # fmt: skip
 SAMPLES, SAMPLE_BYTES = 256, 2**16
 

@@ -1,5 +1,7 @@
 """From a recipe's members to the jobs that this data and this machine get."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
@@ -8,7 +10,11 @@ from snakeclef.config.member import MemberConfig
 from snakeclef.config.recipe import Recipe
 from snakeclef.errors import InputError
 from snakeclef.runtime.host import has_apple_gpu, has_bf16_cpu, visible_gpus
+from snakeclef.runtime.job import FoldJob
+from snakeclef.runtime.teacher import Teacher
 from snakeclef.tables.dataset import Dataset
+
+PriorsKey = Callable[[int | None], str]  # by the fold that the priors leave out
 
 
 def left_out_members(recipe: Recipe, dataset: Dataset) -> dict[str, str]:
@@ -29,6 +35,40 @@ def left_out_members(recipe: Recipe, dataset: Dataset) -> dict[str, str]:
     if len(reasons) == len(recipe.members):
         raise InputError(f"Every member is left out: {'; '.join(reasons.values())}.")
     return reasons
+
+
+def plan_rounds(
+    first: list[FoldJob], rounds: int, unlabelled: pd.DataFrame, priors_key: PriorsKey
+) -> list[list[FoldJob]]:
+    """The jobs in the order of training: as they are, each round of pseudo-labels, and last the distilled members."""
+    planned = [[job for job in first if not job.config.distil]]
+    for number in range(1, rounds + 1):
+        planned.append(_as_students(planned[0], planned[-1], f"round {number}", unlabelled, priors_key))
+    if distilled := [job for job in first if job.config.distil]:
+        planned.append(_as_students(distilled, planned[-1], "distilled", unlabelled, priors_key))
+    return planned
+
+
+def _as_students(
+    jobs: list[FoldJob], earlier: list[FoldJob], lesson: str, unlabelled: pd.DataFrame, priors_key: PriorsKey
+) -> list[FoldJob]:
+    """A fold's students learn only from that fold's models, since every other model has seen its labels."""
+    teachers: dict[int | None, Teacher] = {}
+    students = {(job.member, job.fold): job for job in earlier}
+    for job in jobs:
+        if (fold := job.fold) not in teachers:
+            models = [model for model in earlier if (model.predicts_test if fold is None else model.fold == fold)]
+            if not models:
+                raise InputError(
+                    f"No member can teach {job.name}: each has trained on its validation photos, or is left out. "
+                    f"Give members.{job.member}.folds only folds that another member has."
+                )
+            labelled = job.train[: None if job.config.distil else 0]
+            models = [replace(model, test=pd.concat([labelled, unlabelled])) for model in models]
+            teachers[fold] = Teacher(lesson, fold, models, labelled, unlabelled, priors_key(fold))
+        start = students[job.start.member, fold] if job.start else None
+        students[job.member, fold] = replace(job, teacher=teachers[fold], start=start)
+    return [students[job.member, job.fold] for job in jobs]
 
 
 def folds_to_train(name: str, config: MemberConfig, folds: pd.Series, folds_file: Path) -> list[int | None]:

@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
+import pandas as pd
+
 from snakeclef.artifacts import Artifact, fingerprint
 from snakeclef.config.member import ExternalMember
 from snakeclef.config.recipe import Recipe
@@ -16,6 +18,7 @@ from snakeclef.scoring.decisions import Rule
 from snakeclef.tables.audit import audit, describe, list_problems, refuse_too_many_bad_photos
 from snakeclef.tables.data_folder import PATHS_TRIED
 from snakeclef.tables.dataset import Dataset, table_digest
+from snakeclef.tables.extra import AddedPhotos
 from snakeclef.tables.layouts import read_dataset
 from snakeclef.tables.photo_checks import with_checks, without_checks
 from snakeclef.tables.sample import form_for
@@ -39,7 +42,8 @@ class PrepareStage:
     def names(self) -> DataNames:
         recipe = self.recipe
         others = [member.scores for member in recipe.members.values() if isinstance(member, ExternalMember)]
-        others += [recipe.folds.file] if recipe.folds.file else []
+        others += filter(None, [recipe.folds.file, recipe.pseudo_labels.photos])
+        others += [extra.path for extra in recipe.extra.values()]
         listed = read_dataset(self.folder, recipe.data, bool(recipe.trained_members), others)
         form = form_for(listed, recipe.decisions.objective, recipe.data.positive_class)
         return DataNames(self.workspace, replace(listed, submission=form))
@@ -63,6 +67,23 @@ class PrepareStage:
         may_check = not self.read_only
         checked = with_checks(listed, self.workspace.audits / self.names.name, may_check, may_check and self.redo)
         return checked if needs_photos else replace(checked, photos=checked.photos.assign(usable=True))
+
+    @cached_property
+    def added(self) -> AddedPhotos | None:
+        if not (self.recipe.extra or self.recipe.pseudo_labels.photos):
+            return None
+        listed, may_check = AddedPhotos.read(self.recipe, self.dataset, self.prior_fields), not self.read_only
+        return listed.checked(self.dataset, self.output.folder, may_check, may_check and self.redo)
+
+    @cached_property
+    def unlabelled(self) -> pd.DataFrame:
+        """The photos that get pseudo-labels. The test photos are among them only where rounds are asked for."""
+        settings, test = self.recipe.pseudo_labels, self.dataset.test
+        if self.added and settings.photos:
+            return self.added.unlabelled
+        if settings.rounds and not test["usable"].any():
+            raise InputError("There are no test photos to pseudo-label. Name others: --set pseudo_labels.photos=FOLDER")
+        return test[test["usable"]].drop_duplicates("file_path").assign(answer="")[: None if settings.rounds else 0]
 
     @cached_property
     def prior_fields(self) -> list[str]:
@@ -116,4 +137,5 @@ def prepare(stage: PrepareStage) -> bool:
     for name, member in stage.recipe.members.items():
         if isinstance(member, ExternalMember) and not member.scores.is_file():
             raise InputError(f"members.{name}.scores names {member.scores}, which is not a file.")
+    _ = stage.added and stage.added.describe(stage.recipe.data.max_bad_photos), stage.unlabelled
     return is_new

@@ -3,6 +3,7 @@
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from snakeclef.artifacts import FORMAT
 from snakeclef.config.member import ExternalMember
@@ -11,15 +12,24 @@ from snakeclef.console import say
 from snakeclef.runtime import migration
 from snakeclef.runtime.job import FoldJob
 from snakeclef.runtime.replaced_pim import say_what_is_replaced
+from snakeclef.runtime.teacher import teachers_of
 from snakeclef.scoring.sources import open_external
+from snakeclef.stages.predict import PredictStage, predict
+from snakeclef.stages.pseudo_labels import TeacherPriors, write_targets
 from snakeclef.stopping import Stop
 from snakeclef.tables.dataset import Dataset
+from snakeclef.tables.extra import AddedPhotos
 from snakeclef.workspace import write_json
+
+if TYPE_CHECKING:
+    from snakeclef.vision.machine import Machine
 
 
 @dataclass(frozen=True)
 class TrainStage:
-    jobs: list[FoldJob]
+    rounds: list[list[FoldJob]]  # The jobs after the first round are students of those before.
+    priors: TeacherPriors
+    added: AddedPhotos | None
     left_out: dict[str, str]
     recipe: Recipe
     dataset: Dataset
@@ -27,8 +37,12 @@ class TrainStage:
     stop: Stop
 
     @property
+    def jobs(self) -> list[FoldJob]:
+        return [job for jobs in self.rounds for job in jobs]
+
+    @property
     def pending(self) -> list[FoldJob]:
-        return [job for job in self.jobs if job.pending_steps()]
+        return [job for job in self.jobs if job.pending_steps() or (job.teacher and not job.teacher.output.is_usable())]
 
     def check_inputs(self) -> None:
         """A fault in external predictions is better met before the training than after."""
@@ -44,7 +58,8 @@ class TrainStage:
                 migration.record_start(folder, job.start_digest)
         members = self.recipe.members.values()
         files = [member.scores if isinstance(member, ExternalMember) else member.start.weights for member in members]
-        used = {"models": [path.name for path in folders], "files": [str(path.resolve()) for path in files if path]}
+        names = [path.name for path in folders] + [teacher.output.folder.name for teacher in teachers_of(self.jobs)]
+        used = {"models": names, "files": [str(path.resolve()) for path in files if path]}
         if self.record:
             write_json(self.record, {"format": FORMAT, "settings": self.recipe.model_dump(mode="json"), **used})
 
@@ -52,20 +67,37 @@ class TrainStage:
 def train(stage: TrainStage) -> None:
     # Imported here, so that a run with nothing to train never waits for torch.
     from snakeclef.vision.machine import Machine
-    from snakeclef.vision.training import cost, dry_run, fine_tune, linear_probe, pim_warm_up, results
 
     machine = Machine.of(stage.recipe.hardware, stage.stop)
-    # Each job's steps are those of `MemberConfig.training_steps` that are not done yet.
-    plan = [(job, job.pending_steps()) for job in stage.pending]
-    # A dry run of each member finds the micro-batch that fits, and how long everything will take.
-    dry_runs = dry_run.of_each_member(plan, machine)
+    for line in stage.added.describe(stage.recipe.data.max_bad_photos) if stage.added else ():
+        say(line)
     for member, reason in stage.left_out.items():
         say(f"Left out {member}: {reason}.")
-    for job in stage.pending:
+    if len(stage.rounds) > 1:
+        say(f"Training has {len(stage.rounds)} passes, each taught by the one before. Each says its own cost.")
+    for jobs in stage.rounds:
+        # For pseudo-labels and distillation: the models of the round before predict, and that gives soft targets.
+        for teacher in teachers_of(jobs):
+            predict(PredictStage(teacher.models, stage.recipe.hardware, stage.stop))
+            if not machine.world.rank and not teacher.output.is_usable():
+                write_targets(teacher, stage.priors)
+            machine.world.barrier()
+        if pending := [job for job in jobs if job.pending_steps()]:
+            _train_jobs(pending, machine)
+
+
+def _train_jobs(jobs: list[FoldJob], machine: "Machine") -> None:
+    from snakeclef.vision.training import cost, dry_run, fine_tune, linear_probe, pim_warm_up, results
+
+    # Each job's steps are those of `MemberConfig.training_steps` that are not done yet.
+    plan = [(job, job.pending_steps()) for job in jobs]
+    # A dry run of each member finds the micro-batch that fits, and how long everything will take.
+    dry_runs = dry_run.of_each_member(plan, machine)
+    for job in jobs:
         say_what_is_replaced(job)
     disk_needed = cost.say_cost(plan, dry_runs, machine)
 
-    with stage.stop.listening():
+    with machine.stop.listening():
         for job, steps in plan:
             began = time.monotonic()
             for step in steps:

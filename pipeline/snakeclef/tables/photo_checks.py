@@ -30,8 +30,13 @@ class Unchecked(Exception):
     """Some photos are new or changed, and the caller may not open them."""
 
 
-def with_checks(dataset: Dataset, cache_folder: Path, may_check: bool = True, again: bool = False) -> Dataset:
-    """Add the columns digest, original, burst, short_side, problem and usable."""
+def with_checks(
+    dataset: Dataset, cache_folder: Path, may_check: bool = True, again: bool = False, start_from: Path | None = None
+) -> Dataset:
+    """Add the columns digest, original, burst, short_side, problem and usable.
+
+    start_from: the cache folder of a part of these photos, which spares opening them for a first check.
+    """
     source = fingerprint([file_digest(file) for pattern in SOURCES for file in sorted(PACKAGE.glob(pattern))])
     cache, pairs_cache = (cache_folder / f"{kind}-{source}.parquet" for kind in ("checks", "pairs"))
     rows, paths = pd.factorize(dataset.photos["location"])
@@ -42,11 +47,12 @@ def with_checks(dataset: Dataset, cache_folder: Path, may_check: bool = True, ag
         if not may_check:
             raise Unchecked
         nothing = _checked(files[:0], [])
-        known = None if again else _read_cache(cache, nothing.columns.tolist())
+        earlier = start_from if start_from and not cache.exists() else cache_folder
+        known = None if again else _read_cache(earlier / cache.name, nothing.columns.tolist())
         known = nothing if known is None else files.merge(known, on=list(files))
         unknown = files[places(files["location"], known["location"]) < 0]
         known = files.merge(_check_all(dataset.folder, unknown, known, cache), on=list(files))
-        pairs = None if again else _read_cache(pairs_cache, list(copies.PAIR_COLUMNS))
+        pairs = None if again else _read_cache(earlier / pairs_cache.name, list(copies.PAIR_COLUMNS))
         known["original"], pairs = copies.find_originals(dataset.folder, known, pairs)
         known["burst"] = find_bursts(known)
         known["original"] = without_chains(known)

@@ -1,6 +1,6 @@
 """The choice between the readers of a data folder. Each gives a `Dataset`, and a sample submission rules them all."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -29,7 +29,7 @@ GENERAL_SETTINGS = {
 
 
 def read_dataset(folder: Path, settings: DataConfig, needs_photos: bool = True, others: Sequence[Path] = ()) -> Dataset:
-    """`others`: files that other settings name, which are no tables of the data even if they list its photos."""
+    """`others`: files and folders that other settings name, which are no part of the data even if they lie in it."""
     found = survey(folder)
     venom = settings.venom or found.table(VENOM)
     named = dict.fromkeys(others, "named in the recipe") | {venom: "the venom list", settings.costs: "the costs"}
@@ -40,16 +40,16 @@ def read_dataset(folder: Path, settings: DataConfig, needs_photos: bool = True, 
         if path and here in (at := path.resolve()).parents
     }
 
-    if dataset := _read_named_layout(found, settings, needs_photos):
+    if dataset := read_named_layout(found, settings, needs_photos):
         uses |= dataset.files
         files = [path.relative_to(folder).as_posix() for path in found.files if path.suffix.lower() in (".csv", ".tsv")]
-        files = [name for name in files if name not in uses]
+        files = _outside(files, uses)
         photos = sorted(dataset.photos["location"].unique().tolist()) if files else []
         download, tests = Download(folder, photos, files, settings).without_ignored(), [_own_ids(dataset)]
         _refuse_other_labels(download, dataset)
     else:
         photos, files = list_files(folder)
-        download = Download(folder, photos, [name for name in files if name not in uses], settings).without_ignored()
+        download = Download(folder, _outside(photos, uses), _outside(files, uses), settings).without_ignored()
         if not download.photos and (needs_photos or all(table.photos is None for table in download.tables)):
             raise InputError(f"{folder} holds no photos. {found.unpack_hint()}")
         dataset, tests = read_general(download)
@@ -71,7 +71,7 @@ def read_dataset(folder: Path, settings: DataConfig, needs_photos: bool = True, 
     return replace(dataset, venom=venom, files=download.uses | uses)
 
 
-def _read_named_layout(found: Survey, settings: DataConfig, needs_photos: bool) -> Dataset | None:
+def read_named_layout(found: Survey, settings: DataConfig, needs_photos: bool) -> Dataset | None:
     if years(found):
         dataset = read_snakeclef(found, settings.photo_size, needs_photos)
     elif listing := found.table("image_class_labels.txt") or (
@@ -85,6 +85,11 @@ def _read_named_layout(found: Survey, settings: DataConfig, needs_photos: bool) 
             f"{found.folder} is {dataset.layout}, whose reader has no use for data.{ignored[0]}. Unset it."
         )
     return dataset
+
+
+def _outside(paths: list[str], named: Collection[str]) -> list[str]:
+    folders = tuple(f"{name}/" for name in named)
+    return [path for path in paths if path not in named and not path.startswith(folders)] if named else paths
 
 
 def _own_ids(dataset: Dataset) -> pd.DataFrame:

@@ -23,11 +23,11 @@ Attention = np.ndarray | None  # the locator's, [photos, side, side], where the 
 @dataclass(frozen=True)
 class TrainingDataset(Dataset[Any]):
     load: Callable[[int, int], np.ndarray]  # by epoch and photo
-    labels: np.ndarray
+    labels: np.ndarray  # as `FoldJob.targets`
 
-    def __getitem__(self, sample: tuple[int, int, float]) -> tuple[np.ndarray, int, np.float32]:
+    def __getitem__(self, sample: tuple[int, int, float]) -> tuple[np.ndarray, np.ndarray, np.float32]:
         epoch, index, weight = sample
-        return self.load(epoch, index), int(self.labels[index]), np.float32(weight)
+        return self.load(epoch, index), self.labels[index], np.float32(weight)
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ def augmented_photos(
     photos, config = Photos.of(job.data, job.train, shrunk), job.config
     sizes = [config.size_in(epoch) for epoch in range(config.training.epochs)]
     augment = {size: PhotoAugmentation(config.replace(size=size), fill, attention) for size in set(sizes)}
-    return TrainingDataset(partial(_augmented, [augment[size] for size in sizes], photos), job.labels(job.train))
+    return TrainingDataset(partial(_augmented, [augment[size] for size in sizes], photos), job.targets)
 
 
 def _augmented(by_epoch: list[Callable[..., np.ndarray]], photos: Photos, epoch: int, index: int) -> np.ndarray:

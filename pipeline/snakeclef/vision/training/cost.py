@@ -37,17 +37,17 @@ def say_cost(plan: Plan, dry_runs: dict[str, DryRun], machine: Machine) -> float
             passes = _uncached_views(jobs, caches)
             needed += passes * dry_run.cached_bytes
         elif any(step == "cache features" for _, step in steps):
-            passes += round(len(first.labelled) * (config.size_in(0) / config.model.size) ** 2)
+            passes += round(len(first.trainable) * (config.size_in(0) / config.model.size) ** 2)
         elif config.model.head == "pim":  # at most: maps that fit in memory are computed once
             passes += sum(warm_up_photos(len(job.train)) for job, step in steps if step == "fit head")
-        if dry_run.batchings and (to_shrink := ShrunkPhotos.plan(first.workspace.cache, first.labelled, config)):
+        if dry_run.batchings and (to_shrink := ShrunkPhotos.plan(first.workspace.cache, first.trainable, config)):
             shrunk[to_shrink.folder] = to_shrink.bytes_to_write()
         refitted = sum(len(job.train) for job, step in steps if step == "retrain classifier")
         passes, needed = passes + refitted, needed + refitted * FEATURE_BYTES
         seconds = sum(_photos_to_train(job) for job, step in steps if step == "fine-tune") * dry_run.training
         seconds += passes * dry_run.inference
         if config.uses_locator and (located := FeatureCache.of_locator(first)).folder not in caches:
-            seconds += located.lacks(pd.concat([first.labelled, jobs[-1].test])).sum() * dry_run.locating
+            seconds += located.lacks(pd.concat([first.trainable, jobs[-1].test])).sum() * dry_run.locating
             caches.add(located.folder)
         total += seconds
         how = _describe(dry_run.batchings[0], config.training.batch) if dry_run.batchings else "a linear head alone"
@@ -74,7 +74,7 @@ def _describe(way: Batching, asked: int) -> str:
 
 def _uncached_views(jobs: list[FoldJob], counted: set[Path]) -> int:
     """`counted` gathers the caches that earlier members will have filled."""
-    photos, views = pd.concat([jobs[-1].labelled, jobs[-1].test]), 0
+    photos, views = pd.concat([jobs[-1].trainable, jobs[-1].test]), 0
     for view in {jobs[0].config.training_view, *jobs[0].config.tta.view_names}:
         cache = FeatureCache.of(jobs[0], view)
         views += 0 if cache.folder in counted else int(cache.lacks(photos).sum())

@@ -145,7 +145,7 @@ def training_inputs(
     if not job.config.steps.frozen:
         attention = locate(job, job.train, machine) if job.config.augmentation.zoom else None
         return augmented_photos(job, fill, shrunk, attention)
-    return TrainingDataset(FeatureCache.of(job).rows(job.train).in_epoch, job.labels(job.train))
+    return TrainingDataset(FeatureCache.of(job).rows(job.train).in_epoch, job.targets)
 
 
 def view_inputs(job: FoldJob, photos: pd.DataFrame, views: Sequence[str], machine: Machine) -> ViewDataset:

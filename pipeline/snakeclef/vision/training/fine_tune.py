@@ -134,7 +134,7 @@ def _starting_network(job: FoldJob, machine: Machine, resumed: dict[str, Tensor]
 
 
 def _shrunk_photos(job: FoldJob, machine: Machine, disk_needed: float) -> ShrunkPhotos | None:
-    shrunk = ShrunkPhotos.plan(job.workspace.cache, job.labelled, job.config)
+    shrunk = ShrunkPhotos.plan(job.workspace.cache, job.trainable, job.config)
     with machine.world.first_rank_first():
         if shrunk and not machine.world.rank and shrunk.has_room(disk_needed):
             shrunk.write(job.data, machine.stop)

@@ -16,7 +16,7 @@ ROWS_AT_ONCE = 16_384
 
 
 def cache_features(job: FoldJob, machine: Machine) -> None:
-    FeatureCache.of(job).fill(job.labelled if job.config.steps.frozen else job.train, machine)
+    FeatureCache.of(job).fill(job.trainable if job.config.steps.frozen else job.train, machine)
 
 
 def fit_head(job: FoldJob, machine: Machine) -> StepResult | None:
@@ -51,7 +51,7 @@ def logistic_regression(
     """
     job, loss_config = cache.job, cache.config.criterion
     features = torch.from_numpy(cache.rows(job.train).stacked()).to(device)
-    labels, sizes = (torch.tensor(values, device=device) for values in (job.labels(job.train), job.class_sizes))
+    labels, sizes = (torch.tensor(values, device=device) for values in (job.targets, job.class_sizes))
     # Seesaw has no minimum to find. Half of ELAL's shift leaves about as much of the class frequencies in the logits.
     if loss_config.loss == "seesaw":
         loss_config = loss_config.model_copy(update={"loss": "elal", "tau": 0.5})

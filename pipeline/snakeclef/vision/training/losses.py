@@ -49,6 +49,9 @@ def seesaw(logits: Tensor, targets: Tensor, log_sizes: Tensor) -> Tensor:
 
 
 def soft_targets(labels: Tensor, classes: int, smoothing: float) -> Tensor:
-    """labels: [photos] -> [photos, classes]."""
+    """labels: [photos], or a student's [photos, 2, k] class numbers and shares -> [photos, classes]."""
     targets = torch.full((len(labels), classes), smoothing / classes, device=labels.device)
-    return targets.scatter_(1, labels[:, None], 1 - smoothing + smoothing / classes)
+    if labels.ndim == 1:
+        return targets.scatter_(1, labels[:, None], 1 - smoothing + smoothing / classes)
+    numbers, shares = labels.unbind(1)
+    return targets.mul_(shares.sum(1, keepdim=True)).scatter_add_(1, numbers.long(), (1 - smoothing) * shares)

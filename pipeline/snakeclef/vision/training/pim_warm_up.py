@@ -106,7 +106,7 @@ def _train(
     fused = device.type not in UNFUSED_DEVICES
     optimiser = create_optimizer_v2(network, "adamw", lr=0, weight_decay=schedule.weight_decay, fused=fused)
     criterion = create_loss(config.criterion, torch.tensor(job.class_sizes, device=device))
-    labels = torch.tensor(job.labels(job.train))
+    labels = torch.tensor(job.targets)
     micro_batches = [_even_parts(rows, micro_batch) for rows in steps]
     maps = source([rows for parts in micro_batches for rows in parts])
     with progress(f"{job.name} head", sum(map(len, steps))) as bar:
