@@ -149,13 +149,18 @@ def _join_classes(labels: pd.Series, names: pd.Series, ours: pd.Series) -> pd.Se
 
     def look_up(words: pd.Series, known: pd.Series) -> pd.Series:
         exact = {word: class_id for class_id, word in known[~known.duplicated(keep=False)].items()}
-        plainly = known.map(plain)
+        plainly = known.map(_plain_name)
         alike = {word: class_id for class_id, word in plainly[~plainly.duplicated(keep=False)].items()}
-        return map_values(words, lambda word: str(exact.get(word, alike.get(plain(word), ""))))
+        return map_values(words, lambda word: str(exact.get(word, alike.get(_plain_name(word), ""))))
 
     by_name, by_id = look_up(names, ours), look_up(labels, ours.index.to_series())
     are_both_named = (names != labels) & (by_id.map(ours) != by_id)
     return by_name.mask((by_name == "") & ~are_both_named, by_id)
+
+
+def _plain_name(name: str) -> str:
+    """`001.Laysan_Albatross` is `laysan albatross`."""
+    return plain(re.sub(r"^\d+[\W_]+(?=[^\W\d_]{2})", "", name))
 
 
 def _read_unlabelled(path: Path, settings: DataConfig, dataset: Dataset, fields: Sequence[str]) -> pd.DataFrame:
