@@ -70,13 +70,13 @@ def _decode(content: bytes, least_side: int | None) -> Image.Image:
 def open_photo(content: bytes) -> ImageFile.ImageFile:
     # With an end marker, a truncated JPEG decodes as far as it goes.
     lacks_end = content.startswith(JPEG_START) and not content.endswith(JPEG_END)
-    photo = _open(io.BytesIO(content + JPEG_END if lacks_end else content))
+    photo = open_file(io.BytesIO(content + JPEG_END if lacks_end else content))
     if photo.width * photo.height > MAX_PIXELS:
         raise ValueError(f"{photo.width} x {photo.height} is over the limit of {MAX_PIXELS // 10**6} megapixels")
     return photo
 
 
-def _open(file: IO[bytes]) -> ImageFile.ImageFile:
+def open_file(file: IO[bytes]) -> ImageFile.ImageFile:
     with suppress(UnidentifiedImageError):
         return Image.open(file, formats=FORMATS)
     file.seek(0)
@@ -126,7 +126,7 @@ def looks_like_a_photo(path: Path) -> bool:
     """By its first bytes."""
     try:
         with path.open("rb") as file, suppress(Image.DecompressionBombError):
-            _open(file)
+            open_file(file)
     except (OSError, ValueError):
         return False
     return True
