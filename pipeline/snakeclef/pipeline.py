@@ -16,6 +16,7 @@ from snakeclef.runtime.context import GPU_STAGES, STAGE_NAMES, Context
 from snakeclef.runtime.job import FoldJob
 from snakeclef.runtime.planning import folds_to_train, left_out_members, plan_rounds
 from snakeclef.runtime.teacher import teachers_of
+from snakeclef.scoring.observers import with_parts
 from snakeclef.stages.ensemble import EnsembleStage, ensemble
 from snakeclef.stages.folds import FoldsStage, folds
 from snakeclef.stages.predict import PredictStage, predict
@@ -92,13 +93,14 @@ class Pipeline:
 
     @cached_property
     def priors(self) -> PriorsStage:
-        return PriorsStage(self.folds.train, self.prepare.prior_fields, self.dataset.ranges, self.results)
+        dataset, fields = self.dataset, self.prepare.prior_fields
+        return PriorsStage(with_parts(self.folds.train, fields), dataset.photos, fields, dataset.ranges, self.results)
 
     @cached_property
     def ensemble(self) -> EnsembleStage:
         return EnsembleStage(
             self.prepare.settled_recipe, self.members, self.jobs, self.dataset, self.prepare.output.key,
-            self.folds.train, self.priors.fields, self.priors.output, self.prepare.rule, self.results,
+            self.priors.train, self.priors.fields, self.priors.output, self.prepare.rule, self.results,
             self.context.validation_only,
         )  # fmt: skip
 

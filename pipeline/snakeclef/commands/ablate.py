@@ -95,7 +95,8 @@ def _ablations(runs: dict[str, EnsembleStage], variations: Sequence[str]) -> dic
     run = runs[""]
     fields, train = run.fields, run.train
     if run.recipe.priors.fields is None and "code" in fields:
-        fields = [field for field in PAPERS_FIELDS if field in train and train[field].nunique() > 1]
+        papers = [field for field in PAPERS_FIELDS if field in train and train[field].nunique() > 1]
+        fields = [*papers, *(field for field in fields if field not in PAPERS_FIELDS)]
     tables = {
         "Prior fields": {", ".join(subset) or "none": _predictions(run, subset) for subset in subsets(fields)},
         "Post-processing": {

@@ -28,6 +28,9 @@ USUAL_FIELDS = {
     "code": "the country, as two ISO letters or by name",
     "country": "the region, as SnakeCLEF 2022 writes it",
     "endemic": "True or False, if you know",
+    "lat": "the latitude in degrees, negative in the south (default: from EXIF; unknown uses none)",
+    "lon": "the longitude in degrees, negative in the west",
+    "date": "such as 2024-03-01 (default: from EXIF; unknown uses none)",
 }
 
 

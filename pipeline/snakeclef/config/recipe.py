@@ -96,7 +96,7 @@ class PriorsConfig(Config):
     kind: Literal["smoothed", "masks"] = "smoothed"
     """`masks` is the paper's whole way: a class never seen with a value is ruled out, and nothing is tuned."""
     fields: tuple[str, ...] | None = None
-    """The metadata columns to use. Unset: `code` and `endemic`; in your own tables, a `code` of countries."""
+    """The metadata columns to use. Unset: coordinates, dates, a `code` of countries, and SnakeCLEF's `endemic`."""
     iso_mapping: bool = True
     """Count the organisers' ISO mapping as evidence for `code`."""
     frequency_power: float | None = Field(default=None, ge=-2, le=2)

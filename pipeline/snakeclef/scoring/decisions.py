@@ -9,6 +9,7 @@ import numpy as np
 from snakeclef.config.member import ExternalMember, LossConfig, MemberConfig
 from snakeclef.config.recipe import PriorsConfig
 from snakeclef.scoring.metrics import VENOM_COSTS
+from snakeclef.tables.sightings import PLACE, SEASON
 
 # The power of class size that makes a member's logits a posterior. ELAL's follows from its settings.
 POWER_BY_LOSS = {"cross-entropy": 0.0, "seesaw": 0.5, "unknown": 0.5}
@@ -16,6 +17,8 @@ POWER_BY_LOSS = {"cross-entropy": 0.0, "seesaw": 0.5, "unknown": 0.5}
 UNCERTAINTY_BY_LOSS = {"elal": 0.25, "cross-entropy": 0.25, "seesaw": 0.5, "unknown": 0.5}
 # From ELAL's default β upwards, the loss is taken as logit adjustment.
 ADJUSTMENT_BETA: float = LossConfig().beta
+# Any other field starts at 1. Places and months also tell where and when people went to look.
+STRENGTHS = {PLACE: 0.5, SEASON: 0.3}
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,8 @@ class PostProcessing:
         sizes = class_sizes or {}
         total = sum(member.weight for member in members.values())
         weights = {name: member.weight / total for name, member in members.items()}
-        ones = weights, dict.fromkeys(members, 1.0), dict.fromkeys(fields, 1.0)
+        strengths = {field: 1.0 if priors.kind == "masks" else STRENGTHS.get(field, 1.0) for field in fields}
+        ones = weights, dict.fromkeys(members, 1.0), strengths
         power = sum(weights[name] * _posterior_power(member, sizes.get(name)) for name, member in members.items())
         uncertainty = sum(weights[name] * UNCERTAINTY_BY_LOSS[_loss(member)] for name, member in members.items())
         defaults = cls(*ones, frequency_power=power, mix_uncertainty=uncertainty)

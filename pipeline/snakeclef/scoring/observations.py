@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -13,6 +13,7 @@ from snakeclef.tables.columns import UNKNOWN, places
 
 TEST = -1  # in place of a fold, for test photos
 PARTS = 5  # of the validation observations, to cross-validate the tuning. The test observations are part number PARTS.
+OWNER = "owner of the part"  # a column of `photos`, beside `part`: see observers.py
 ROWS_IN_CACHE = 256
 
 
@@ -48,7 +49,8 @@ class Source:
 class Observations:
     photos: pd.DataFrame  # file_path, observation_id, label, the priors' fields, and fold (TEST for test photos)
     sources: Sequence[Source]
-    priors: Mapping[int, Prior]  # for each fold, the prior that has not counted it
+    # For each fold, the prior that has not counted it. Where `photos` has a `part`, for each (fold, part) but TEST.
+    priors: Mapping[Any, Prior]
 
     @cached_property
     def of_photo(self) -> np.ndarray:
@@ -65,6 +67,8 @@ class Observations:
             table[field] = known.groupby(self.of_photo).first().fillna(UNKNOWN).astype(str)
         # The id decides, so that an observation is in the same part of any subset.
         part = pd.util.hash_array(table["observation_id"].to_numpy(object)) % PARTS
+        if "part" in self.photos:  # An observer's are in one part.
+            part, table[OWNER] = self.photos[["part", OWNER]].fillna(PARTS).to_numpy()[first].T
         return table.assign(part=np.where(table["fold"] == TEST, PARTS, part.astype(int)))
 
     @property
@@ -105,16 +109,19 @@ class Observations:
     def batches(self, rows: np.ndarray | pd.Index) -> Iterator[tuple[np.ndarray, int, list[np.ndarray]]]:
         """These rows of `table`, in batches of one fold and part: the rows, the part, and their log priors."""
         for _, group in self.table.iloc[rows].groupby(["fold", "part"]):
-            prior, part = self.priors[group["fold"].iloc[0]], group["part"].iloc[0]
+            prior, part = self._prior_of(group), group["part"].iloc[0]
             for batch in in_batches(group.index.to_numpy()):
-                by_field = [field.matrix[self._prior_rows[name][batch]] for name, field in prior.fields.items()]
-                yield batch, part, [*by_field, prior.log_sizes]
+                yield batch, part, prior.log_priors({name: rows[batch] for name, rows in self._prior_rows.items()})
+
+    def _prior_of(self, group: pd.DataFrame) -> Prior:
+        fold, part = group["fold"].iloc[0], group["part"].iloc[0]
+        return self.priors.get((fold, part)) or self.priors[fold]
 
     @cached_property
     def _prior_rows(self) -> dict[str, np.ndarray]:
-        """For each field, [observations]: the row in the matrix of its fold's prior."""
+        """For each field, [observations]: the row in the matrix of its prior."""
         rows = {name: np.zeros(len(self.table), int) for name in self.fields}
-        for _, in_fold in self.table.groupby("fold"):
-            for name, field in self.priors[in_fold["fold"].iloc[0]].fields.items():
-                rows[name][in_fold.index] = field.rows(in_fold, name)
+        for _, group in self.table.groupby(["fold", "part"] if "part" in self.photos else "fold"):
+            for name, field in self._prior_of(group).fields.items():
+                rows[name][group.index] = field.rows(group, name)
         return rows

@@ -12,11 +12,12 @@ from snakeclef.config.recipe import Recipe
 from snakeclef.scoring import formula
 from snakeclef.scoring.decisions import PostProcessing
 from snakeclef.scoring.ensemble import pool
-from snakeclef.scoring.observations import PARTS, TEST, Observations, Source
+from snakeclef.scoring.observations import OWNER, PARTS, TEST, Observations, Source
 
 SAMPLE_CELLS = 2**25  # of each member's logits. A dozen numbers are tuned, so more rows would change little.
 MOST_OBSERVATIONS = 15_000
 CANDIDATES = 40
+OWNERS_ROWS, OWNERS_SHARE = 100, 0.02  # One observer gives the tuning at most the larger of these.
 POOLING_EVIDENCE = 3  # the log-likelihood by which pooling probabilities must win
 CALIBRATING_ROWS = 200  # With fewer, the frequency power stays near its default, and as uncertain.
 
@@ -73,7 +74,25 @@ def tune(sample: Observations, defaults: PostProcessing) -> list[PostProcessing]
     """Each part's settings are tuned on the other parts. The last, for the test, are tuned on all."""
     start, parts = defaults.at_training_mix(), sample.table["part"].to_numpy()
     rows = _Shortlists.of(sample, start)
-    return [_tune_on(rows.where((parts != part) & rows.is_target.any(1)), start) for part in range(PARTS + 1)]
+    if OWNER not in sample.table:
+        return [_tune_on(rows.where((parts != part) & rows.is_target.any(1)), start) for part in range(PARTS + 1)]
+    # A museum with half of the rows would otherwise have the settings fitted to its own collection.
+    shuffled, tuned = sample.table.sample(frac=1, random_state=0), []
+    is_kept = shuffled.groupby(OWNER).cumcount().sort_index().to_numpy() < max(OWNERS_ROWS, OWNERS_SHARE * len(parts))
+    for kept in (is_kept & (parts != part) for part in range(PARTS + 1)):
+        mix_power = _fit_mix_power(sample.priors[TEST].log_sizes, sample.table["label"].to_numpy()[kept])
+        tuned.append(replace(_tune_on(rows.where(kept & rows.is_target.any(1)), start), mix_power=mix_power))
+    return tuned
+
+
+def _fit_mix_power(log_sizes: np.ndarray, labels: np.ndarray) -> float:
+    """The power of class size that these labels follow. Probabilities that are tuned on them assume that mix."""
+
+    def objective(power: np.ndarray) -> tuple[float, np.ndarray]:
+        shares = formula.softmax(power * log_sizes[None])[0]
+        return -np.log(shares[labels]).sum(), np.array([len(labels) * shares @ log_sizes - log_sizes[labels].sum()])
+
+    return float(_minimise(objective, [_Parameter(1, 0.3, (0, 2))], max(1, len(labels)))[0][0])
 
 
 @dataclass(frozen=True)

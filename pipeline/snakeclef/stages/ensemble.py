@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -79,8 +80,11 @@ class EnsembleStage:
         photos["label"] = dataset.classes.get_indexer(pd.Index(photos["class_id"]))
         return Observations(photos, sources, self.priors_by_fold(counts, photos))
 
-    def priors_by_fold(self, counts: pd.DataFrame, photos: pd.DataFrame) -> dict[int, Prior]:
+    def priors_by_fold(self, counts: pd.DataFrame, photos: pd.DataFrame) -> dict[Any, Prior]:
         fit = partial(Prior.fit, counts, self.dataset.classes, self.fields, self.recipe.priors)
+        if "part" in photos:
+            pairs = photos.loc[photos["fold"] != TEST, ["fold", "part"]].drop_duplicates().to_numpy(int).tolist()
+            return {TEST: fit(), **{(fold, part): fit(fold, part) for fold, part in pairs}}
         return {fold: fit(None if fold == TEST else fold) for fold in sorted({TEST, *photos["fold"].unique().tolist()})}
 
     def post_processing(self, sample: Observations | None) -> list[PostProcessing]:

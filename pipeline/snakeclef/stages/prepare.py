@@ -19,6 +19,7 @@ from snakeclef.tables.audit import audit, describe, list_problems, refuse_too_ma
 from snakeclef.tables.data_folder import PATHS_TRIED
 from snakeclef.tables.dataset import Dataset, table_digest
 from snakeclef.tables.extra import AddedPhotos
+from snakeclef.tables.fields import choose_fields
 from snakeclef.tables.layouts import read_dataset
 from snakeclef.tables.photo_checks import with_checks, without_checks
 from snakeclef.tables.sample import form_for
@@ -87,9 +88,7 @@ class PrepareStage:
 
     @cached_property
     def prior_fields(self) -> list[str]:
-        if (named := self.recipe.priors.fields) is None:
-            return list(self.dataset.default_fields)
-        return list(dict.fromkeys(self.dataset.column(name, "priors.fields") for name in named))
+        return choose_fields(self.dataset, self.recipe.priors)
 
     @cached_property
     def rule(self) -> Rule:

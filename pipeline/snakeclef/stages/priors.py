@@ -12,11 +12,13 @@ from snakeclef.scoring.priors import count_observations
 from snakeclef.tables.columns import UNKNOWN
 from snakeclef.tables.dataset import table_digest
 from snakeclef.tables.scores import write_table
+from snakeclef.tables.sightings import HEADERS, warn_of_unusable
 
 
 @dataclass(frozen=True)
 class PriorsStage:
-    train: pd.DataFrame
+    train: pd.DataFrame  # with `fold`, and with `part` where observers are kept apart
+    photos: pd.DataFrame  # the test's too
     fields: list[str]
     ranges: pd.DataFrame
     folder: Path
@@ -24,6 +26,7 @@ class PriorsStage:
     @cached_property
     def output(self) -> Artifact:
         counted = self.train[list(dict.fromkeys(["observation_id", "class_id", "fold", *self.fields]))]
+        counted = counted.assign(part=self.train["part"]) if "part" in self.train else counted
         key = fingerprint(table_digest(counted), table_digest(self.ranges))
         return Artifact(self.folder / "priors.manifest.json", key, (self.folder / "priors.parquet",))
 
@@ -33,5 +36,7 @@ def priors(stage: PriorsStage) -> None:
         # By fold, so that a validation observation gets a prior that has not counted it.
         counts = count_observations(stage.train, stage.fields, stage.ranges)
         write_table(stage.output.files[0], counts)
+    for field in HEADERS.keys() & stage.fields:
+        warn_of_unusable(stage.photos, field)
     values = counts[counts["value"] != UNKNOWN].groupby("field")["value"].nunique()
     say("Priors: " + (", ".join(f"{field} ({values.get(field, 0):,} values)" for field in stage.fields) or "none"))

@@ -60,6 +60,13 @@ def as_numbers(path: Path, column: pd.Series, least: float = -np.inf) -> np.ndar
     return numbers.to_numpy()
 
 
+def numbers_in(column: pd.Series) -> np.ndarray:
+    """NaN for a cell that is no number. `pd.to_numeric` makes a Python object of every string."""
+    text = column.str.replace(",", ".", regex=False).str.replace("\N{MINUS SIGN}", "-", regex=False)
+    numbers = text.where(text.str.fullmatch(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?"))
+    return np.array(pa.array(numbers, pa.large_string()).cast(pa.float64()), float)
+
+
 def map_values(column: pd.Series, function: Callable[[str], str | None]) -> pd.Series:
     """As `Series.map`, but with one call for each distinct value."""
     codes, values = pd.factorize(column)

@@ -14,6 +14,7 @@ from snakeclef.tables.dataset import metadata_name
 from snakeclef.tables.headers import COUNTRY_HEADERS, PHOTO_HEADERS, SPLIT_FLAGS, observation_header, split_headers
 from snakeclef.tables.locator import AMBIGUOUS, Locator
 from snakeclef.tables.metadata import FLAG_FIELDS, as_metadata
+from snakeclef.tables.sightings import with_place_and_season
 from snakeclef.tables.table_files import Table
 
 
@@ -45,7 +46,7 @@ def read_rows(table: Table, locator: Locator, settings: DataConfig, columns: Seq
         rows[name] = as_metadata(cells[header].rename(name))
     for header in find_headers(cells, COUNTRY_HEADERS)[:1] if "code" in columns and "code" not in rows else ():
         rows["code"] = as_metadata(cells[header].rename("code"))
-    return rows
+    return with_place_and_season(rows)
 
 
 def _split_column(table: Table) -> pd.Series | None:

@@ -11,7 +11,7 @@ import pandas as pd
 
 from snakeclef import imaging
 from snakeclef.config.recipe import DataConfig
-from snakeclef.console import some
+from snakeclef.console import some, warn
 from snakeclef.errors import InputError
 from snakeclef.tables.columns import UNKNOWN, as_flags, as_ids, as_paths, is_blank
 from snakeclef.tables.csv_reader import find_headers, plain
@@ -26,12 +26,14 @@ from snakeclef.tables.data_folder import (
 )
 from snakeclef.tables.dataset import THEIRS, Cells, Submission
 from snakeclef.tables.download import is_a_submission, is_named_like_a_sample
+from snakeclef.tables.exif import read_exif
 from snakeclef.tables.headers import OBSERVATION_HEADERS, PHOTO_HEADERS
 from snakeclef.tables.locator import Locator
 from snakeclef.tables.metadata import FLAG_FIELDS, as_metadata, is_known_code
 from snakeclef.tables.photo_column import with_photos
 from snakeclef.tables.photo_rows import read_rows
 from snakeclef.tables.sample import follow_sample, kind_of_cells
+from snakeclef.tables.sightings import HEADERS, from_flags, warn_of_unusable, with_place_and_season
 from snakeclef.tables.submission import read_submission
 from snakeclef.tables.table_files import Table, read_cells
 
@@ -113,6 +115,8 @@ class Query:
         photos = rows[["location", "observation_id", *(field for field in columns.fields if field in rows)]]
         for field in photos.columns.intersection(list(FLAG_FIELDS)):
             as_flags(path, photos[field])
+        for field in photos.columns.intersection(list(HEADERS)):
+            warn_of_unusable(rows, field)
 
         wanted = columns.submission[0]
         id_header = next(iter(find_headers(table.cells, [wanted, *OBSERVATION_HEADERS])), str(table.photos.name))
@@ -139,16 +143,32 @@ class Query:
     def knowing(self, metadata: Mapping[str, object], fields: Sequence[str]) -> tuple[Self, list[str]]:
         """With these values wherever the table has none; and the usual names among them that the model lacks."""
         photos, unused = self.photos.copy(), []
-        for name, given in metadata.items():
-            if given is None or given is pd.NA or given != given or (value := _as_value(name, given)) == UNKNOWN:
+        metadata = {name: one for name, one in metadata.items() if not (one is None or one is pd.NA or one != one)}
+        # An older export may have latitude or date as a categorical field of its own.
+        own = {name: one for name, one in metadata.items() if plain(name) in map(plain, fields)}
+        found, others = from_flags({name: one for name, one in metadata.items() if name not in own})
+        for name, given in (own | found | others).items():
+            if (value := _as_value(name, given)) == UNKNOWN:
                 continue
             if field := next((field for field in fields if plain(field.removesuffix(THEIRS)) == plain(name)), None):
                 photos[field] = photos[field].replace(UNKNOWN, value) if field in photos else value
-            elif plain(name) in ("code", "country", *FLAG_FIELDS):
+            elif plain(name) in ("code", "country", *FLAG_FIELDS) or name in found:
                 unused.append(name)
             else:
                 raise InputError(f"This model has no field {name!r}. It has {some(fields, 20) or 'none'}.")
-        return replace(self, photos=photos), unused
+        missing = [field for field in fields if field in HEADERS and field not in found]
+        # A table's photos are not read for it, since the pipeline does not read them.
+        return replace(self, photos=photos.assign(**self._from_exif([] if self.is_table else missing))), unused
+
+    def _from_exif(self, fields: list[str]) -> dict[str, pd.Series]:
+        """Those of the fields that any photo has."""
+        if not fields:
+            return {}
+        tags = with_place_and_season(read_exif(self.folder / path for path in self.photos["location"]))[fields]
+        known = tags.mask(tags == UNKNOWN).groupby(self.photos["observation_id"]).transform("first")
+        if counts := {field: count for field in fields if (count := known[field].count())}:
+            warn("From EXIF: " + ", ".join(f"the {name} of {count:,} photos" for name, count in counts.items()) + ".")
+        return {field: known[field].fillna(UNKNOWN).astype(str) for field in counts}
 
 
 def _as_value(name: str, given: object) -> str:

@@ -11,6 +11,7 @@ from snakeclef.tables.csv_reader import Columns, read_table
 from snakeclef.tables.data_folder import Survey
 from snakeclef.tables.dataset import NO_RANGES, Dataset, Submission, metadata_name
 from snakeclef.tables.metadata import FLAG_FIELDS, as_metadata, read_ranges
+from snakeclef.tables.sightings import with_place_and_season
 
 TRAIN = "SnakeCLEF2022-TrainMetadata.csv"
 TEST = "SnakeCLEF2022-TestMetadata.csv"
@@ -106,7 +107,7 @@ def _read_photos(path: Path, split: str) -> pd.DataFrame:
     if split != "test":  # Without their prefix, HerpMapper's ids collide with iNaturalist's.
         bare = table["file_path"].str.startswith(HERPMAPPER_PHOTOS) & ~table["observation_id"].str.startswith("HM")
         table["observation_id"] = table["observation_id"].mask(bare, "HM " + table["observation_id"])
-    return table
+    return with_place_and_season(table)
 
 
 def _locate(survey: Survey, table: Path, paths: pd.Series, photo_size: str, notes: list[str]) -> pd.Series:
