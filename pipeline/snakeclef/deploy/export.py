@@ -1,7 +1,6 @@
 """One folder that predicts as the pipeline does, with no network, data or recipe."""
 
 import json
-import shutil
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -31,11 +30,11 @@ from snakeclef.scoring.analysis import least_sure_confidence
 from snakeclef.scoring.decisions import Rule
 from snakeclef.scoring.ensemble import combine
 from snakeclef.scoring.observations import Observations
-from snakeclef.scoring.priors import subsets
+from snakeclef.scoring.priors import subsets, without_folds
 from snakeclef.scoring.tuning import draw_sample
 from snakeclef.stages.ensemble import EnsembleStage
 from snakeclef.stages.submit import SubmitStage
-from snakeclef.tables.scores import read_small_table
+from snakeclef.tables.scores import read_small_table, write_table
 from snakeclef.vision.machine import Machine
 from snakeclef.vision.models import backbones
 from snakeclef.vision.models.building import CPU, create_locator, restore_whole
@@ -83,7 +82,7 @@ def _was_last_run_otherwise(stage: SubmitStage) -> bool:
 def _write(pipeline: Pipeline, folder: Path) -> None:
     run, report = pipeline.ensemble, json.loads(pipeline.submit.files["json"].read_bytes())
     classes = run.dataset.names.rename_axis("class_id").reset_index(name="name")
-    shutil.copyfile(run.counts.files[0], folder / COUNTS)
+    write_table(folder / COUNTS, without_folds(read_small_table(run.counts.files[0])))
     if run.rule.costs is not None:
         np.save(folder / COSTS, run.rule.costs)
     venomous = run.rule.venomous
