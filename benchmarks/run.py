@@ -17,7 +17,7 @@ def call(module: str, function: str, *arguments: object) -> list[Row]:
 
 
 def main() -> None:
-    parts = ["baseline", "schedule", "step", "loader", "tables", "commands"]
+    parts = ["baseline", "schedule", "step", "loader", "tables", "sightings", "commands"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=parts, help=f"some of {', '.join(parts)}")
     parser.add_argument("--data", type=Path, help="cub50, for the baseline")
@@ -32,6 +32,7 @@ def main() -> None:
         "step": ("steps", "step_rows"),
         "loader": ("loader", "rows", options.photos),
         "tables": ("tabular_stages", "rows"),
+        "sightings": ("sightings", "rows"),
         "commands": ("commands", "rows"),
     }
     results = []
