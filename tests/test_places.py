@@ -139,7 +139,7 @@ def test_usual_headers(headers):
 
 def test_measurements_are_told_from_ids():
     rng = np.random.default_rng(0)
-    recurring, spread = (pd.Series(rng.integers(0, most, 600), name="site").astype(str) for most in (50, 3000))
+    recurring, spread = (pd.Series(rng.integers(0, most, 600), name="site").astype(str) for most in (300, 10_000))
     assert not is_measurement(recurring)
     assert all(map(is_measurement, (spread, recurring + ",5", recurring.rename("Elevation_m"))))
 

@@ -9,8 +9,8 @@ from snakeclef.tables.columns import UNKNOWN, is_blank, numbers_in
 
 BINS = 10
 MOST_CATEGORIES = 20
-MEASURES = r"elev|altitude|depth|height|length|weight|temperature"
-LEAST_REPEATS = 3
+MEASURES = r"elev|altitude|depth|height|length|weight|temperature|easting|northing"
+MOST_DISTINCT = 0.8  # of the rows. Ids that recur less often would tell nothing.
 
 
 def is_measurement(column: pd.Series) -> bool:
@@ -20,7 +20,7 @@ def is_measurement(column: pd.Series) -> bool:
     if len(values) <= MOST_CATEGORIES or np.isfinite(numbers).mean() < 0.9:
         return False
     is_named = re.search(MEASURES, str(column.name).lower())
-    return bool(is_named or (values % 1).any() or len(values) * LEAST_REPEATS > len(numbers))
+    return bool(is_named or (values % 1).any() or len(values) > MOST_DISTINCT * len(numbers))
 
 
 def bin_edges(column: pd.Series) -> np.ndarray:
