@@ -12,6 +12,7 @@ import pandas as pd
 from snakeclef.config.member import ExternalMember, MemberConfig
 from snakeclef.console import is_first_rank, say
 from snakeclef.launch import begin, run_on_every_gpu, wait_for_all_ranks
+from snakeclef.reporting.experiments import keep_results
 from snakeclef.runtime.context import GPU_STAGES, STAGE_NAMES, Context
 from snakeclef.runtime.job import FoldJob
 from snakeclef.runtime.planning import folds_to_train, left_out_members, plan_rounds
@@ -63,6 +64,7 @@ class Pipeline:
             return prepare(self.prepare)
         if name == "ensemble":
             self.ensemble.check_inputs()
+            keep_results(self.context.workspace)  # before their validation predictions are replaced
         if is_stale := self.context.redoes(name) or not getattr(self, name).output.is_usable():
             METHODS[name](getattr(self, name))
         return is_stale
@@ -119,7 +121,7 @@ class Pipeline:
         }
         return SubmitStage(
             context.name, self.prepare.settled_recipe, context.is_synthetic, self.dataset, self.folds.train, self.jobs,
-            self.not_predicting, outputs, self.prepare.names.name, context.workspace.submissions, self.results,
+            self.not_predicting, outputs, self.prepare.names.name, context.workspace, self.results,
         )  # fmt: skip
 
     @property

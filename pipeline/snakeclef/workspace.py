@@ -22,6 +22,7 @@ class Workspace:
         self.root = root
         self.folds = root / "folds"
         self.submissions = root / "submissions"
+        self.experiments = self.submissions / "experiments"
         self.runs = root / "runs"
         self.audits = self.runs / "audits"
         self.models = self.runs / "models"

@@ -68,7 +68,7 @@ def _compare(run: EnsembleStage, predictions: dict[str, dict[str, pd.Series]]) -
     labels = run.train.drop_duplicates("observation_id").set_index("observation_id")["class_id"]
     targets = run.dataset.classes.get_indexer(pd.Index(labels[common]))
     aligned = {title: {name: rows[name][common].to_numpy() for name in rows} for title, rows in predictions.items()}
-    tables = {title: compare(targets, rows) for title, rows in aligned.items()}
+    tables = {title: against_first(targets, rows) for title, rows in aligned.items()}
     sizes = run.train["class_id"].value_counts().reindex(run.dataset.classes, fill_value=0).to_numpy()
     contrast = aligned.get("Loss, from the photos alone", aligned["Post-processing"])
     tables["Head and tail classes (the gain is in accuracy)"] = head_and_tail(targets, contrast, sizes)
@@ -146,12 +146,16 @@ def _predictions(run: EnsembleStage, fields: Sequence[str] | None = None, only: 
 def _as_text(rows: list[Row]) -> str:
     if not rows:
         return "none has a validation observation"
-    gains = ["{value:+.3f} ({low:+.3f} to {high:+.3f})".format(**row["gain"]) if row["gain"] else "" for row in rows]
+    gains = [gain_text(row["gain"]) for row in rows]
     table = pd.DataFrame(rows).assign(gain=gains).set_index("choice").rename_axis(None)
     return table.rename(columns={"macro_f1": "macro F1"}).to_string(float_format="{:.3f}".format)
 
 
-def compare(targets: np.ndarray, choices: Mapping[str, np.ndarray]) -> list[Row]:
+def gain_text(gain: dict[str, float] | None) -> str:
+    return "{value:+.3f} ({low:+.3f} to {high:+.3f})".format(**gain) if gain else ""
+
+
+def against_first(targets: np.ndarray, choices: Mapping[str, np.ndarray]) -> list[Row]:
     """choices: by name, the predictions [observations]."""
     first, rows = next(iter(choices.values())), list[Row]()
     for name, predictions in choices.items():

@@ -8,6 +8,7 @@ from pathlib import Path
 from snakeclef.artifacts import FORMAT
 from snakeclef.console import disk, say, some
 from snakeclef.errors import InputError
+from snakeclef.reporting.experiments import keep_results
 from snakeclef.workspace import Workspace, size_on_disk
 
 KEY = "[0-9a-f]{16}"
@@ -15,9 +16,10 @@ MODEL_NAME = r"\w[\w-]*-(?:all|fold\d+)-[0-9a-f]{10}"
 MODEL, MANIFEST = f"models/{MODEL_NAME}", r"manifest\.(json|redo)"
 # The paths of our files below runs/, one level of folders down.
 OUR_FILES = (
-    rf"cache/(features-{KEY}/{KEY}\.npy|shrunk-\d+-{KEY}/\d+\.arrow|digests/{KEY})",
+    rf"cache/(features-{KEY}/({KEY}\.npy|time\.json)|shrunk-\d+-{KEY}/\d+\.arrow|digests/{KEY})",
     rf"{MODEL}/((weights|first-head)\.(safetensors|{MANIFEST})|checkpoint\.pt|metrics\.jsonl)",
     rf"{MODEL}/(targets\.(parquet|{MANIFEST})|start\.digest|features/{KEY}\.npy|out-of-memory/{KEY})",
+    rf"{MODEL}/events\.out\.tfevents\.\d+",
     rf"{MODEL}/scores-\w+/(logits[\w-]*|guesses|\.?views[\w-]*/\d+)\.(parquet|{MANIFEST})",
     rf"recipes/[^/]+/(recipe\.json|\w+\.{MANIFEST}|(priors|test|held_out)\.parquet)",
     rf"audits/[^/]+/(audit(\.manifest)?\.json|problems\.csv|\w+-{KEY}\.parquet)",
@@ -41,6 +43,7 @@ def clean(workspace: Workspace, unused: bool = False, everything: bool = False) 
         orphans = [folder for folder in models if folder.name not in used]
         chosen = sorted(workspace.cache.glob("*"))
         if everything:
+            keep_results(workspace)  # An earlier release's validation predictions are only in runs/.
             chosen += [*models, *workspace.recipes.glob("*"), *workspace.audits.glob("*"), workspace.synthetic]
         elif unused:
             chosen += orphans

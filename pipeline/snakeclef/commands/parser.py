@@ -58,6 +58,13 @@ def _ablate(options: argparse.Namespace) -> None:
     ablate(partial(_context, options), options.vary)
 
 
+def _compare(options: argparse.Namespace) -> None:
+    from snakeclef.commands.compare import compare
+    from snakeclef.workspace import Workspace
+
+    compare(Workspace(options.out), options.numbers)
+
+
 def _export(options: argparse.Namespace) -> None:
     from snakeclef.deploy.export import export
     from snakeclef.pipeline import Pipeline
@@ -165,6 +172,11 @@ def create_parser() -> argparse.ArgumentParser:
         help="also try each of these settings on its own, such as 'members.*.beta=0.99'",
     )  # fmt: skip
     ablate.set_defaults(action=_ablate)
+
+    compare = commands.add_parser("compare", help="list the finished runs, each against the best")
+    compare.add_argument("numbers", type=int, nargs="*", metavar="NUMBER", help="only these experiments")
+    compare.add_argument("--out", type=Path, default=Path(), metavar="DIR", help="holds submissions/")
+    compare.set_defaults(action=_compare)
 
     export = commands.add_parser("export", parents=[flags], help="write a trained recipe as a self-contained folder")
     export.add_argument("folder", type=Path, metavar="FOLDER")

@@ -8,26 +8,27 @@ import pandas as pd
 
 from snakeclef.artifacts import Artifact, fingerprint
 from snakeclef.console import say
+from snakeclef.reporting.experiments import keep_results
 from snakeclef.reporting.pages import report_page
 from snakeclef.reporting.report import ReportInputs, report
 from snakeclef.reporting.validation import describe_metrics
 from snakeclef.tables.columns import places
-from snakeclef.tables.dataset import Cells
+from snakeclef.tables.dataset import Cells, table_digest
 from snakeclef.tables.scores import read_keys, read_scores
 from snakeclef.tables.submission import as_cells, write_for_people, write_submission
-from snakeclef.workspace import set_aside, write_json, write_text
+from snakeclef.workspace import Workspace, set_aside, write_json, write_text
 
 
 @dataclass(frozen=True)
 class SubmitStage(ReportInputs):
     data_name: str
-    submissions: Path
+    workspace: Workspace
     folder: Path
 
     @property
     def files(self) -> dict[str, Path]:
         endings = {"json": ".json", "species": "-species.csv", "page": ".html", "csv": ".csv"}
-        return {kind: self.submissions / f"{self.name}{ending}" for kind, ending in endings.items()}
+        return {kind: self.workspace.submissions / f"{self.name}{ending}" for kind, ending in endings.items()}
 
     @cached_property
     def output(self) -> Artifact:
@@ -44,9 +45,12 @@ class SubmitStage(ReportInputs):
 
 def submit(stage: SubmitStage) -> None:
     files, rows = stage.files, len(stage.dataset.submission.ids)
+    earlier = keep_results(stage.workspace).get(stage.name)
     _keep_earlier_files(stage)
     with stage.output.making() as manifest:
         manifest["data"] = stage.data_name
+        in_folds = stage.train.loc[stage.train["fold"] >= 0, ["file_path", "observation_id", "class_id", "fold"]]
+        manifest["split"] = fingerprint(stage.data_name, table_digest(in_folds))  # Runs that share it are comparable.
         if rows:  # With the header, ids and order that the competition asks for.
             write_submission(files["csv"], stage.dataset, _cells(stage))
         facts, species = report(stage, files["species"].name)
@@ -62,6 +66,9 @@ def submit(stage: SubmitStage) -> None:
         say(f"On the test labels: top-1 accuracy {test['accuracy']:.4f}, macro F1 {test['macro_f1']:.4f}")
         for line in describe_metrics(test["metrics"]):
             say(line)
+    ours = keep_results(stage.workspace)[stage.name]
+    if earlier and earlier.number != ours.number:
+        say(f"This is experiment {ours.number}. The one that it replaced is in {earlier.folder}: snakeclef compare")
 
 
 def _keep_earlier_files(stage: SubmitStage) -> None:
