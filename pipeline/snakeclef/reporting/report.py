@@ -45,7 +45,6 @@ def report(run: ReportInputs, species_file: str) -> tuple[dict[str, Any], pd.Dat
     validation = validation[validation["members"] == len(run.recipe.members) - len(run.left_out)]
     scored, photos = (validation, run.train) if len(validation) else (labelled, run.dataset.test)
     species = _species(run, scored)
-    seconds = {stage: [made.manifest().get("seconds", 0) for made in run.outputs[stage]] for stage in run.outputs}
     facts = {
         "format": FORMAT,
         "recipe": run.name,
@@ -59,7 +58,7 @@ def report(run: ReportInputs, species_file: str) -> tuple[dict[str, Any], pd.Dat
             **_scores(labelled["class_id"], labelled["answer"]),
         },
         "analysis": _analysis(run, scored, photos, species) | {"species_file": species_file} if len(scored) else None,
-        "seconds": {stage: round(sum(theirs), 2) for stage, theirs in seconds.items()},
+        "seconds": _seconds(run.outputs),
         "models": [_model(job) for job in run.jobs],
         "members_left_out": run.left_out,
         "data": json.loads(run.outputs["prepare"][0].files[0].read_bytes()),
@@ -67,6 +66,16 @@ def report(run: ReportInputs, species_file: str) -> tuple[dict[str, Any], pd.Dat
         "species": json.loads(species.reset_index().to_json(orient="records")),
     }
     return facts, species
+
+
+def _seconds(outputs: dict[str, list[Artifact]]) -> dict[str, float]:
+    """What each output took when it was made, and what the features took that other runs had cached for them."""
+    manifests = {stage: [made.manifest() for made in outputs[stage]] for stage in outputs}
+    seconds = {stage: round(sum(one.get("seconds", 0) for one in manifests[stage]), 2) for stage in manifests}
+    features = [one["features"] for theirs in manifests.values() for one in theirs if "features" in one]
+    used = {name: time for one in features for name, time in one["used"].items()}
+    reused = sum(used.values()) - sum(one["spent"] for one in features)
+    return seconds | ({"reused features": round(reused, 2)} if reused > 0.05 * sum(used.values()) else {})
 
 
 def _species(run: ReportInputs, scored: pd.DataFrame) -> pd.DataFrame:

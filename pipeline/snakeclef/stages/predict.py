@@ -60,6 +60,7 @@ def predict(stage: PredictStage) -> None:
             if not machine.world.rank:
                 with job.scores.making() as manifest:
                     manifest["seconds"] = seconds = time.monotonic() - began
+                    manifest |= machine.feature_time.take()
                     _write_pooled(list(parts.values()), job)
                     _keep_views(folder, job)
                 say(f"Predicted {job.name}: {len(photos):,} photos x {len(views)} views in {duration(seconds)}")

@@ -3,7 +3,7 @@
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.util import find_spec
 from typing import Self
 
@@ -14,6 +14,7 @@ from snakeclef.config.recipe import HardwareConfig
 from snakeclef.errors import Stopped
 from snakeclef.stopping import Stop
 from snakeclef.vision.distributed import World, cores, join_world
+from snakeclef.vision.feature_time import FeatureTime
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # Compiling takes a minute or two and saves a fifth or so.
@@ -27,6 +28,7 @@ class Machine:
     world: World
     settings: HardwareConfig
     stop: Stop
+    feature_time: FeatureTime = field(default_factory=FeatureTime)
 
     @classmethod
     def of(cls, settings: HardwareConfig, stop: Stop) -> Self:

@@ -1,5 +1,6 @@
 """The cache of a backbone's outputs. It sees each photo once, for every fold, epoch and head."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
@@ -85,12 +86,17 @@ class FeatureCache:
         photos = photos.drop_duplicates("digest")
         lacking = self.lacks(photos)
         machine.world.barrier()
-        if not lacking.any():
-            return
+        if lacking.any():
+            self._compute(photos, lacking, machine)
+        machine.feature_time.add_use(self.folder, photos)
+        if self.config.tta.needs_locator([self.view]):
+            machine.feature_time.add_use(self.of_locator(self.job).folder, photos)
+
+    def _compute(self, photos: pd.DataFrame, lacking: np.ndarray, machine: Machine) -> None:
         # Chunks are cut from all the photos, so that a resumed run forms the same batches and the same bits.
         work: list[Chunk] = [rows for chunk in chunks(len(photos)) if (rows := [row for row in chunk if lacking[row]])]
         attention = locate(self.job, photos, machine) if self.config.tta.needs_locator([self.view]) else None
-        dataset = photo_views(self.job.data, photos, self.config, (self.view,), attention)
+        dataset, began = photo_views(self.job.data, photos, self.config, (self.view,), attention), time.monotonic()
         label = "finding subjects" if self.locates else f"{self.job.member} features"
         for chunk, outputs in infer(self._forward(machine), dataset, work, machine, label):
             if not np.abs(outputs).max() < np.finfo(np.float16).max:
@@ -100,6 +106,9 @@ class FeatureCache:
             replace(self, tuned_blocks=0)._write(digests, outputs[:, 0, -1].astype(np.float32))
             if self.tuned_blocks:
                 self._write(digests, outputs[:, 0, :-1].astype(np.float16))
+        if not machine.world.rank:
+            folders = list(dict.fromkeys([self.folder, replace(self, tuned_blocks=0).folder]))
+            machine.feature_time.add_pass(folders, int(lacking.sum()), time.monotonic() - began)
 
     def _forward(self, machine: Machine) -> Forward:
         classes, device = self.job.classes.tolist(), machine.device

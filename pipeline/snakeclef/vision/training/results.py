@@ -35,6 +35,7 @@ def store(result: StepResult | None, job: FoldJob, step: TrainingStep, seconds: 
                 "licence": licence(job.origin.config),
                 "class_names": {class_id: names.get(class_id) or class_id for class_id in job.classes},
             } | result.facts
+            manifest |= machine.feature_time.take()
         if step == "fine-tune":
             checkpoint.unlink(missing_ok=True)
             shutil.rmtree(job.out_of_memory_marks, ignore_errors=True)
