@@ -22,8 +22,9 @@ from snakeclef.vision.models.network import Network
 from snakeclef.vision.models.weights import load_weights
 from snakeclef.vision.training.checkpoint import CheckpointWriter, Progress, load_checkpoint
 from snakeclef.vision.training.dry_run import DryRun
+from snakeclef.vision.training.events import event_log
 from snakeclef.vision.training.feature_cache import training_inputs
-from snakeclef.vision.training.learning_curve import mean_loss, validation_accuracy
+from snakeclef.vision.training.learning_curve import mean_loss, validation_scores
 from snakeclef.vision.training.optimiser import layer_decay, learning_rate
 from snakeclef.vision.training.results import StepResult
 from snakeclef.vision.training.trainer import Trainer
@@ -68,6 +69,7 @@ def training_loop(
         machine.tuned(),
         machine.threads_for(trainer.network),
         CheckpointWriter(job.checkpoint, machine.settings.checkpoint_minutes) as checkpoints,
+        event_log(job, inputs, progress.metrics, world.rank) as log,
         loading(inputs, batch_indices, machine) as next_batch,
         progress_bar(job.name, photos * epochs, progress.epoch * photos + progress.offset) as bar,
     ):
@@ -86,8 +88,9 @@ def training_loop(
             if len(losses) == REPORT_STEPS or not progress.offset:
                 line = {"epoch": epochs_done, "lr": rate, "seconds": progress.seconds} | mean_loss(losses, job, machine)
                 if not progress.offset:
-                    line |= validation_accuracy(trainer.network, job, progress.epoch, machine)
+                    line |= validation_scores(trainer.network, job, progress.epoch, machine)
                 progress.metrics.append(line)
+                log(line)
                 losses.clear()
                 bar.set_postfix({"epoch": f"{epochs_done:.1f}", "loss": f"{line.get('loss', math.nan):.3f}"}, False)
                 if not world.rank:

@@ -1,4 +1,4 @@
-"""The points of the learning curve: the mean loss, and now and then a validation accuracy."""
+"""The points of the learning curve: the mean loss, and now and then the validation scores."""
 
 import math
 from dataclasses import replace
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from snakeclef.errors import RunError
 from snakeclef.runtime.job import FoldJob
+from snakeclef.scoring.metrics import Tally
 from snakeclef.stopping import Stop
 from snakeclef.vision.inference.forward import chunks, infer
 from snakeclef.vision.inference.tta import PooledLogits
@@ -32,16 +33,18 @@ def mean_loss(losses: list[Tensor], job: FoldJob, machine: Machine) -> dict[str,
     return {"skipped_steps": len(by_step) - len(finite)} | ({"loss": float(finite.mean())} if len(finite) else {})
 
 
-def validation_accuracy(network: Network, job: FoldJob, epochs_done: int, machine: Machine) -> dict[str, float]:
+def validation_scores(network: Network, job: FoldJob, epochs_done: int, machine: Machine) -> dict[str, float]:
     epochs = job.config.training.epochs
     if job.validation.empty or (epochs_done < epochs and epochs_done % math.ceil(epochs / VALIDATIONS)):
         return {}
     count = int(np.clip(VALIDATION_SHARE * len(job.train) * epochs, *VALIDATION_PHOTOS))
     sample = job.validation.sample(min(count, len(job.validation)), random_state=0)
     machine = replace(machine, stop=Stop())
-    labels, dataset, right = job.labels(sample), view_inputs(job, sample, [job.config.training_view], machine), 0
+    labels, dataset = job.labels(sample), view_inputs(job, sample, [job.config.training_view], machine)
+    counts = np.zeros((len(Tally._fields), len(job.classes)))
     for chunk, logits in infer(network.eval().predict, dataset, chunks(len(sample)), machine, label=""):
         pooled = PooledLogits.of(job.config.model, logits.reshape(len(chunk), 1, -1, len(job.classes)))
-        right += (pooled.logits().argmax(1) == labels[chunk]).sum()
+        counts += np.array(Tally.of(labels[chunk], pooled.logits().argmax(1), classes=len(job.classes)))
     network.train()
-    return {"held_out_accuracy": machine.world.sum([float(right)])[0] / len(sample)}
+    tally = Tally(*np.reshape(machine.world.sum(counts.ravel().tolist()), counts.shape))
+    return {"held_out_accuracy": tally.accuracy(), "held_out_macro_f1": tally.macro_f1()}
