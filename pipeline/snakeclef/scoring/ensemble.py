@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from snakeclef.scoring.decisions import PostProcessing, Rule
-from snakeclef.scoring.formula import photo_scores, prior_scores, softmax, temperature_scale
+from snakeclef.scoring.formula import LOGIT_RANGE, photo_scores, prior_scores, softmax, temperature_scale
 from snakeclef.scoring.macro_f1 import predict_for_macro_f1
 from snakeclef.scoring.observations import Observations
 
@@ -20,12 +20,13 @@ class Ensemble:
     probabilities: np.ndarray  # [observations, classes]
     steps: dict[str, np.ndarray]  # [observations]: the predictions after each step, by its name in the report
     photo_predictions: dict[str, np.ndarray]  # by member, [photos]: before any prior, and -1 where it has none
+    photo_margins: dict[str, np.ndarray]  # by member, [photos]: the lead of that class's logit over the label's
 
 
 def combine(observations: Observations, by_part: Sequence[PostProcessing], rule: Rule) -> Ensemble:
     """Each observation is predicted with the settings of its part of the cross-validation."""
     table = observations.table
-    pooled, photos, photo_predictions = pool(observations, by_part)
+    pooled, photos, photo_predictions, photo_margins = pool(observations, by_part)
     probabilities = pooled  # They overwrite it batch by batch, to save memory.
     names = ["the photos alone", *(f"+ the prior for {field}" for field in observations.fields)]
     steps, predictions = {name: np.zeros(len(table), int) for name in names}, np.zeros(len(table), int)
@@ -47,13 +48,13 @@ def combine(observations: Observations, by_part: Sequence[PostProcessing], rule:
 
     members = sum(np.bincount(observations.of_photo, count) > 0 for count in observations.models.values())
     table = table.assign(members=members, prediction=predictions, confidence=probabilities[table.index, predictions])
-    return Ensemble(table, probabilities, steps | {LAST_STEP: predictions}, photo_predictions)
+    return Ensemble(table, probabilities, steps | {LAST_STEP: predictions}, photo_predictions, photo_margins)
 
 
 def pool(
     observations: Observations, by_part: Sequence[PostProcessing]
-) -> tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]:
-    """The mean over members and photos [observations, classes], the count of those photos, and `photo_predictions`."""
+) -> tuple[np.ndarray, np.ndarray, dict[str, np.ndarray], dict[str, np.ndarray]]:
+    """The mean over members and photos [observations, classes], their count, and the last two of `Ensemble`."""
     of_photo = observations.of_photo
     parts = observations.table["part"].to_numpy()[of_photo]
     weights = {
@@ -65,16 +66,19 @@ def pool(
     pooled = np.zeros((len(photos), observations.classes), np.float32)
     pooled[photos == 0] = 1  # The row counts for nothing, but its log must be finite.
     predictions = {member: np.full(len(of_photo), -1) for member in weights}
+    labels, margins = observations.photos["label"].to_numpy(), {member: np.zeros(len(of_photo)) for member in weights}
     # A mean is linear, so each batch of logits is added as it is read, and none is kept.
     for member in weights:
         for rows, logits in observations.logits(member):
-            predictions[member][rows] = logits.argmax(1)
+            predictions[member][rows] = best = logits.argmax(1)
+            leading, labelled = logits[np.arange(len(rows)), [best, labels[rows]]]
+            margins[member][rows] = np.minimum(leading - labelled, LOGIT_RANGE)
             shares = weights[member][rows] / total_weight[rows] / photos[of_photo[rows]]
             for part in np.unique(parts[rows]):
                 in_part = parts[rows] == part
                 scaled = temperature_scale(logits[in_part], member, by_part[part])
                 _add_rows(pooled, of_photo[rows[in_part]], scaled, shares[in_part])
-    return pooled, photos, predictions
+    return pooled, photos, predictions, margins
 
 
 def _add_rows(total: np.ndarray, places: np.ndarray, rows: np.ndarray, weights: np.ndarray) -> None:

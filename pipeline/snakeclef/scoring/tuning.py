@@ -107,7 +107,7 @@ class _Shortlists:
     @classmethod
     def of(cls, sample: Observations, defaults: PostProcessing) -> Self:
         plain_mean = replace(defaults, weights=dict.fromkeys(sample.models, 1), pooling="logits")
-        pooled, photos, _ = pool(sample, [plain_mean] * PARTS)
+        pooled, photos, *_ = pool(sample, [plain_mean] * PARTS)
         count = min(CANDIDATES, sample.classes)
         classes = np.empty((len(photos), count), int)
         listed = np.empty((len(sample.fields) + 1, len(photos), count), np.float32)
