@@ -21,7 +21,7 @@ OUR_FILES = (
     rf"{MODEL}/(targets\.(parquet|{MANIFEST})|start\.digest|features/{KEY}\.npy|out-of-memory/{KEY})",
     rf"{MODEL}/events\.out\.tfevents\.\d+",
     rf"{MODEL}/scores-\w+/(logits[\w-]*|guesses|\.?views[\w-]*/\d+)\.(parquet|{MANIFEST})",
-    rf"recipes/[^/]+/(recipe\.json|\w+\.{MANIFEST}|(priors|test|held_out)\.parquet)",
+    rf"recipes/[^/]+/(recipe\.json|\w+\.{MANIFEST}|(priors|test|held_out|suspects)\.parquet)",
     rf"audits/[^/]+/(audit(\.manifest)?\.json|problems\.csv|\w+-{KEY}\.parquet)",
     r"synthetic/(SnakeCLEF2022-.+|answers\.csv)",
     r".+/\.([^/]+\.(partial|digest)|DS_Store)",

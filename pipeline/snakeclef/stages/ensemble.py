@@ -22,11 +22,12 @@ from snakeclef.scoring.ensemble import Ensemble, combine
 from snakeclef.scoring.observations import TEST, Observations
 from snakeclef.scoring.priors import Prior
 from snakeclef.scoring.sources import open_external, open_stored, refuse_in_sample
+from snakeclef.scoring.suspects import suspects
 from snakeclef.scoring.tuning import draw_sample, fit_post_processing
 from snakeclef.tables.columns import places
 from snakeclef.tables.dataset import Dataset, table_digest
 from snakeclef.tables.folds import is_scored
-from snakeclef.tables.scores import Block, block_rows, read_small_table, write_scores
+from snakeclef.tables.scores import Block, block_rows, read_small_table, write_scores, write_table
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class EnsembleStage:
         rows = self.dataset_key, table_digest(self.train[["fold"]]), self.counts.key, self.counts.digest()
         venomous, costs = self.rule.venomous, [file_digest(path) for path in [self.recipe.data.costs] if path]
         key = fingerprint(logits, settings, rows, None if venomous is None else venomous.tolist(), *costs)
-        files = self.folder / "test.parquet", self.folder / "held_out.parquet"
+        files = self.folder / "test.parquet", self.folder / "held_out.parquet", self.folder / "suspects.parquet"
         return Artifact(self.folder / "ensemble.manifest.json", key, files)
 
     @property
@@ -110,12 +111,13 @@ def ensemble(stage: EnsembleStage) -> None:
 
         # Writing waits for the disk and scoring does not, so they overlap.
         classes, is_test = stage.dataset.classes, result.table["fold"] == TEST
-        files = zip(stage.output.files, (True, False), strict=True)
+        files = zip(stage.output.files[:2], (True, False), strict=True)
         written = [pool.submit(write_scores, path, classes, _blocks(result, classes, test)) for path, test in files]
         scores = validation_scores(observations, result, stage.members, stage.rule)
         manifest["held_out"] = scores | {"unscored_photos": int((stage.train["fold"] >= 0).sum()) - len(stage.scored)}
         manifest["test_observations_without_photos"] = int((result.table["members"][is_test] == 0).sum())
         manifest["test_metrics"] = _test_metrics(stage, result)
+        write_table(stage.output.files[2], suspects(observations.photos, result, post_processing[-1], stage.train))
         for file in written:
             file.result()
     say(describe_scores(manifest["held_out"]))

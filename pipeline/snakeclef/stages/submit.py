@@ -11,10 +11,11 @@ from snakeclef.console import say
 from snakeclef.reporting.experiments import keep_results
 from snakeclef.reporting.pages import report_page
 from snakeclef.reporting.report import ReportInputs, report
+from snakeclef.reporting.suspects import suspect_labels
 from snakeclef.reporting.validation import describe_metrics
 from snakeclef.tables.columns import places
 from snakeclef.tables.dataset import Cells, table_digest
-from snakeclef.tables.scores import read_keys, read_scores
+from snakeclef.tables.scores import read_keys, read_scores, read_small_table
 from snakeclef.tables.submission import as_cells, write_for_people, write_submission
 from snakeclef.workspace import Workspace, set_aside, write_json, write_text
 
@@ -27,7 +28,13 @@ class SubmitStage(ReportInputs):
 
     @property
     def files(self) -> dict[str, Path]:
-        endings = {"json": ".json", "species": "-species.csv", "page": ".html", "csv": ".csv"}
+        endings = {
+            "json": ".json",
+            "species": "-species.csv",
+            "suspects": "-suspects.csv",
+            "page": ".html",
+            "csv": ".csv",
+        }
         return {kind: self.workspace.submissions / f"{self.name}{ending}" for kind, ending in endings.items()}
 
     @cached_property
@@ -54,7 +61,10 @@ def submit(stage: SubmitStage) -> None:
         if rows:  # With the header, ids and order that the competition asks for.
             write_submission(files["csv"], stage.dataset, _cells(stage))
         facts, species = report(stage, files["species"].name)
+        summary, suspects = suspect_labels(read_small_table(stage.ensemble.files[2]), stage.dataset, stage.train)
+        facts["suspects"] = summary | {"file": files["suspects"].name}
         write_json(files["json"], facts)
+        write_for_people(files["suspects"], suspects)
         write_for_people(files["species"], species.reset_index())
         write_text(files["page"], report_page(facts, stage.dataset.folder))
     if rows:
