@@ -217,3 +217,20 @@ def test_copies_that_it_trained_on_despite_a_users_folds_still_train_after_a_mov
     run = Pipeline(open_context(Path("data").rename("moved"), "finished.toml", Path("out"), ["folds.file=own.csv"]))
     always = run.folds.train["observation_id"][run.folds.train["fold"] == -1].astype(int)
     assert set(always) == set(pair["observation_id"])
+
+
+@pytest.mark.parametrize("first", [(), ("clean", "--all", "--out=out"), ("compare", "--out=out")])
+def test_its_result_is_kept_as_an_experiment_before_it_is_replaced(command, first):
+    before = {
+        name: Path(f"out/submissions/finished{Path(name).suffix}").read_bytes()
+        for name in ("submission.csv", "report.json", "report.html")
+    }
+    if first:
+        command(*first)
+    if "clean" not in first:
+        assert "001-finished" in command("run", "--set", "priors.kind=masks", recipe="finished")
+    assert {name: Path("out/submissions/experiments/001-finished", name).read_bytes() for name in before} == before
+    table = command("compare", "--out=out").split("\n\n")[0]
+    assert " 10 validation observations" in table
+    assert " 0.893 " in table
+    assert ('priors.kind="masks"' in table) == ("clean" not in first)
