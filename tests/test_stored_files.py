@@ -80,7 +80,7 @@ def lay(folder, first_label, prefix=""):
 
 
 def contents(project):
-    paths = [*project.files("folds/*.csv"), *project.files("submissions/*")]
+    paths = [*project.files("folds/*.csv"), *project.files("submissions/*.*")]
     return {path.read_bytes() for path in paths}
 
 

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from snakeclef.commands.ablate import against_first, gain_text
@@ -94,9 +93,9 @@ def _shared(runs: list[Run]) -> pd.DataFrame:
 
 def _describe_group(runs: list[Run]) -> str:
     shared = _shared(runs)
-    labels = shared.xs("class_id", axis=1, level=1).iloc[:, :1], shared.xs("answer", axis=1, level=1)
+    labels = [shared[runs[0].number, "class_id"], *(shared[run.number, "answer"] for run in runs)]
     # Sorted, so that the resamples do not depend on which runs are listed.
-    targets, *answers = pd.factorize(np.hstack(labels).T.ravel(), sort=True)[0].reshape(len(runs) + 1, -1)
+    targets, *answers = pd.factorize(pd.concat(labels), sort=True)[0].reshape(len(labels), -1)
     ranked = sorted(zip(runs, answers, strict=True), key=lambda pair: -class_scores(targets, pair[1])["macro_f1"])
     best, scores = ranked[0][0], against_first(targets, {str(run.number): answer for run, answer in ranked})
     rows = [_row(run, score, best) for (run, _), score in zip(ranked, scores, strict=True)]
@@ -137,7 +136,7 @@ def _as_flags(run: Run, keys: list[str]) -> str:
 
 
 def _flat(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in settings.items():
         flat |= _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
     return flat

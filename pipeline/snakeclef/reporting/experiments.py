@@ -109,4 +109,5 @@ def _validation_predictions(results: Path, report: dict[str, Any]) -> pd.DataFra
     if not (report["held_out"]["ensemble"] and is_the_reports and ensemble.is_intact(path)):
         return None
     table = read_keys(path, ("observation_id", "fold", "class_id", "answer", "members"))
-    return table[table["members"] == table["members"].max()].drop(columns="members")
+    has_every_member: pd.Series = table["members"] == table["members"].max()
+    return table[has_every_member].drop(columns="members")

@@ -25,7 +25,7 @@ def suspects(photos: pd.DataFrame, result: Ensemble, settings: PostProcessing, t
 
     # A model cannot confirm a class that it never saw.
     is_learnt = photos["class_id"].map(train.groupby("class_id")["fold"].nunique()) > 1
-    is_checked = ((photos["fold"] != TEST) & is_learnt).to_numpy() & (weights.sum(0) > 0)
+    is_checked: np.ndarray = ((photos["fold"] != TEST) & is_learnt).to_numpy() & (weights.sum(0) > 0)
     return photos.loc[is_checked, ["file_path"]].assign(
         suggested=np.where(is_doubted & (margins.sum(0) > 0), suggested, -1)[is_checked],
         margin=margins.sum(0)[is_checked] / weights.sum(0)[is_checked],
