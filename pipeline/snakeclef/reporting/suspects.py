@@ -6,7 +6,7 @@ import pandas as pd
 
 from snakeclef.tables.dataset import Dataset
 
-SHOWN = 40
+SHOWN = 30
 CSV_COLUMNS = [
     "file_path", "observation_id", "class_id", "name", "suggested_class_id", "suggested_name", "margin",
     "photos_with_label",
