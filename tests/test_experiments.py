@@ -112,6 +112,8 @@ def test_a_runs_time_includes_the_features_and_models_that_it_reused(project, pr
     times = [sum(json.loads(path.read_text())["seconds"].values()) for path in project.files("experiment.json")]
     assert now[0] == 100 * (3 * len(project.table("train")) + 2 * len(project.table("test")))  # the centre, and a pair
     assert times == pytest.approx([now[0]] * 3)
+    project.run("run", *probe, "pseudo_labels.rounds=1")  # It also trains on the test photos' centres.
+    assert sum(project.report()["seconds"].values()) == pytest.approx(now[0])
     project.run("clean")
     assert not project.files("features-*")
 

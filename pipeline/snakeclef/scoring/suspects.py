@@ -13,11 +13,12 @@ def suspects(photos: pd.DataFrame, result: Ensemble, settings: PostProcessing, t
 
     photos: the observations'. No prior counts, since it would accuse the rare finds.
     """
-    members, labels = list(result.photo_predictions), photos["label"].to_numpy()
-    predicted = np.array([result.photo_predictions[member] for member in members]).reshape(len(members), len(photos))
-    weights = np.array([settings.weights[member] for member in members])[:, None] * (predicted >= 0)
-    margins = np.array([result.photo_margins[member] / settings.temperatures[member] for member in members])
-    margins = settings.inverse_temperature * weights * margins.reshape(predicted.shape)
+    # Each is [members, photos]. A member with nothing to predict is absent from the result.
+    members, labels, none = settings.weights, photos["label"].to_numpy(), np.full(len(photos), -1)
+    predicted = np.array([result.photo_predictions.get(member, none) for member in members])
+    weights = np.array(list(members.values()))[:, None] * (predicted >= 0)
+    margins = np.array([result.photo_margins.get(member, none) / settings.temperatures[member] for member in members])
+    margins *= settings.inverse_temperature * weights
     # Each class gets the margins of the members that chose it.
     votes = np.array([(margins * (predicted == theirs)).sum(0) for theirs in predicted])
     suggested = np.take_along_axis(predicted, votes.argmax(0)[None], 0)[0]

@@ -9,6 +9,7 @@ from typing import Any
 import pandas as pd
 
 from snakeclef.artifacts import FORMAT
+from snakeclef.tables.folds import ALWAYS_TRAINS
 from snakeclef.workspace import write_json
 
 TIME = "time.json"
@@ -19,7 +20,7 @@ class FeatureTime:
     """In seconds, since the last training step or prediction was stored."""
 
     spent: float = 0
-    # By the backbone's pass and the photos' fold, so that models which share features count them once.
+    # By the backbone's pass and the photos' split and fold, so that models which share features count them once.
     used: dict[str, float] = field(default_factory=dict)
 
     def add_pass(self, caches: Sequence[Path], photos: int, seconds: float) -> None:
@@ -32,9 +33,9 @@ class FeatureTime:
 
     def add_use(self, cache: Path, photos: pd.DataFrame) -> None:
         if (timed := _read(cache))["photos"]:
-            folds = photos.reindex(columns=["fold"])["fold"].astype("Int64")  # A test photo has none.
-            for fold, count in folds.value_counts(dropna=False).items():
-                self.used[f"{timed['pass']} {fold}"] = round(count * timed["seconds"] / timed["photos"], 3)
+            parts = photos.reindex(columns=["split", "fold"]).fillna({"split": "", "fold": ALWAYS_TRAINS})
+            for part, count in (parts["split"] + " " + parts["fold"].astype(int).astype(str)).value_counts().items():
+                self.used[f"{timed['pass']} {part}"] = round(count * timed["seconds"] / timed["photos"], 3)
 
     def take(self) -> dict[str, Any]:
         """For a manifest. The count starts again."""
