@@ -69,8 +69,9 @@ def training_loop(
         machine.tuned(),
         machine.threads_for(trainer.network),
         CheckpointWriter(job.checkpoint, machine.settings.checkpoint_minutes) as checkpoints,
-        event_log(job, inputs, progress.metrics, world.rank) as log,
         loading(inputs, batch_indices, machine) as next_batch,
+        # After the workers start: its sheet opens the shrunk photos, which a spawned worker would be sent whole.
+        event_log(job, inputs, progress.metrics, world.rank) as log,
         progress_bar(job.name, photos * epochs, progress.epoch * photos + progress.offset) as bar,
     ):
         for step in steps(*schedule):
