@@ -8,6 +8,7 @@ from snakeclef.scoring.label_shift import Candidates, adapt
 
 POWERS = np.linspace(0, 1, 11)  # of class size: from an even mix to the training mix
 SINKHORN_ROUNDS, MOST_FACTOR = 30, 20
+STRICTNESS = 0.7  # At 1 each class would get just what is expected of it, which no real sample has.
 # A class seems absent when label shift leaves it this share of its probability. A few starved classes do too.
 ABSENT_BELOW, LEAST_ABSENT_SHARE = 0.3, 0.1
 
@@ -16,7 +17,7 @@ def balanced(probabilities: np.ndarray, log_sizes: np.ndarray) -> Candidates:
     """probabilities: [observations, classes], under an even class mix. They are overwritten.
 
     A teacher favours its common classes, and a student that learnt from that would favour them more. So each class is
-    scaled until it has the share of the observations that is expected of it (Sinkhorn-Knopp).
+    scaled towards the share of the observations that is expected of it (unbalanced Sinkhorn).
     """
     rows = np.arange(len(probabilities))
     mixes = np.exp(POWERS[:, None] * log_sizes, dtype=np.float32)
@@ -35,5 +36,6 @@ def balanced(probabilities: np.ndarray, log_sizes: np.ndarray) -> Candidates:
     for _ in range(SINKHORN_ROUNDS):
         shares = candidates.probabilities * factors[candidates.classes]
         shares /= shares.sum(1, keepdims=True)
-        factors = (factors * expected / candidates.by_class(shares).clip(min=1e-30)).clip(1 / MOST_FACTOR, MOST_FACTOR)
+        factors *= expected / candidates.by_class(shares).clip(min=1e-30)
+        factors = (factors**STRICTNESS).clip(1 / MOST_FACTOR, MOST_FACTOR)
     return replace(candidates, probabilities=shares)
