@@ -20,6 +20,7 @@ from snakeclef.errors import InputError
 from snakeclef.tables.layouts.snakeclef import TEST_2023
 from snakeclef.tables.species import genera
 from snakeclef.vision.models.building import create_network
+from snakeclef.vision.models.network import Network
 
 MEMBERS = """
 folds = [0, 1]
@@ -162,7 +163,7 @@ def test_bad_requests_are_refused_and_nothing_is_lost(project):
 def test_a_time_limit_gives_a_whole_submission_and_the_doubtful_get_the_views(project, monkeypatch, views_allowed):
     """On a clock that only the network moves: a second for each view."""
     model, clock, views = exported(project, *member_settings(views="ten-crop")), [0.0], []
-    forward, within_time = predictor.Network.logits_and_features, predictor.Predictor.within_time
+    forward, within_time = Network.logits_and_features, predictor.Predictor.within_time
 
     def slow(network, images):
         clock[0] += len(images)
@@ -176,7 +177,7 @@ def test_a_time_limit_gives_a_whole_submission_and_the_doubtful_get_the_views(pr
         monkeypatch.setattr(
             module, "time", type("Clock", (), dict.fromkeys(["time", "perf_counter"], lambda: clock[0]))
         )
-    monkeypatch.setattr(predictor.Network, "logits_and_features", slow)
+    monkeypatch.setattr(Network, "logits_and_features", slow)
     monkeypatch.setattr(predictor.Predictor, "within_time", watched)
     answers = snakeclef.load(model).identify(project.table_path("test"), minutes=(views_allowed + 2) / 60)
     assert clock[0] <= views_allowed

@@ -11,6 +11,7 @@ from timm.data.transforms import RandomResizedCropAndInterpolation
 from helpers import InMemory, tiny_config
 from snakeclef import imaging
 from snakeclef.stopping import Stop
+from snakeclef.views import cutting
 from snakeclef.vision.data import views
 from snakeclef.vision.data.augment import PhotoAugmentation, seed_globals
 from snakeclef.vision.data.photos import Photos, ShrunkPhotos
@@ -202,7 +203,7 @@ def test_a_strip_is_never_enlarged_whole(size, settings, monkeypatch):
 
     monkeypatch.setattr(views.F, "interpolate", measured)
     photo, model = Image.new("RGB", size, (10, 200, 30)), tiny_config(**settings)
-    cut = views.cut_views(photo, model, [*views.PLACES, "whole", "centre-flip"])
+    cut = views.cut_views(photo, model, [*cutting.PLACES, "whole", "centre-flip"])
     augmented = PhotoAugmentation(model, (0, 0, 0))(InMemory(photo), 0, 0)
     np.testing.assert_allclose([*cut, augmented], np.broadcast_to((10, 200, 30), (8, 32, 32, 3)), atol=1)
     assert max(areas) < 32 * 32**2
@@ -211,9 +212,9 @@ def test_a_strip_is_never_enlarged_whole(size, settings, monkeypatch):
 @pytest.mark.parametrize("size", [(1600, 8), (8, 1600), (4000, 80)])
 def test_a_strips_views_show_what_resizing_all_of_it_would(size, monkeypatch):
     photo = NOISE.resize([max(2, side // 20) for side in size], Image.Resampling.NEAREST).resize(size)
-    model, names = tiny_config(crop_fraction=0.8), [*views.PLACES, "whole", "top-right-flip"]
+    model, names = tiny_config(crop_fraction=0.8), [*cutting.PLACES, "whole", "top-right-flip"]
     cut = views.cut_views(photo, model, names).astype(int)
-    monkeypatch.setattr(views, "MAX_ASPECT", 10**6)
+    monkeypatch.setattr(cutting, "MAX_ASPECT", 10**6)
     assert np.abs(cut - views.cut_views(photo, model, names)).mean((1, 2, 3)).max() < 2
 
 

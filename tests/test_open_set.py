@@ -15,7 +15,7 @@ from helpers import member_settings, photos
 from snakeclef.cli import main
 from snakeclef.scoring.open_set import Gallery, choose_thresholds
 from snakeclef.tables.synthetic import draw_snake
-from snakeclef.vision.data.views import shows_nothing
+from snakeclef.views.cutting import shows_nothing
 
 
 def clusters(seed, classes, each, spread=1.0):

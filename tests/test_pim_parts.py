@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from helpers import tiny_config
-from snakeclef.vision.inference.tta import PooledLogits
+from snakeclef.views.pooling import PooledLogits
 from snakeclef.vision.pim import FPN, GraphCombiner, MlpCombiner, PimLoss, Selector, SumCombiner, four_maps
 from snakeclef.vision.pim.taps import pooled_to
 from snakeclef.vision.training.losses import elal

@@ -15,10 +15,10 @@ import snakeclef
 from helpers import CPU, TINY_RECIPE, InMemory, member_settings, tiny_config, write_locator
 from snakeclef.cli import main
 from snakeclef.config.loading import load_recipe, recipe_path
-from snakeclef.deploy import predictor
+from snakeclef.views.subject import subject_box
 from snakeclef.vision.data.augment import PhotoAugmentation
-from snakeclef.vision.data.subject import subject_box
 from snakeclef.vision.data.views import cut_views
+from snakeclef.vision.inference import exported
 from snakeclef.vision.models.building import create_locator, create_network
 
 MEMBERS = """
@@ -159,7 +159,7 @@ def test_zoomed_members_train_export_and_follow_their_locator(project, monkeypat
     assert main(["explain", str(model), str(project.photo("test", 1)), "--out", str(project.folder / "sheets")]) == 0
     assert len(list(project.folder.glob("sheets/*.png"))) == 4
     # As the pipeline ran. In bf16 the locator may choose another patch.
-    monkeypatch.setattr(predictor, "HardwareConfig", partial(predictor.HardwareConfig, precision="fp32"))
+    monkeypatch.setattr(exported, "HardwareConfig", partial(exported.HardwareConfig, precision="fp32"))
     for minutes in (None, 10):
         answers = snakeclef.load(model).identify(project.table_path("test"), minutes=minutes)
         np.testing.assert_allclose(answers["probability"], theirs["confidence"], atol=1e-3)

@@ -25,6 +25,7 @@ COSTLY_CODE = (
     "imaging.py", "config/member.py", "stages/train.py", "stages/predict.py", "vision/*.py", "vision/data/*.py",
     "vision/models/*.py", "vision/pim/*.py", "vision/training/*.py",
     "vision/inference/forward.py", "vision/inference/tta.py", "stages/pseudo_labels.py", "scoring/balancing.py",
+    "views/*.py",
 )  # fmt: skip
 
 State = Literal["up to date", "not made", "inputs changed", "code changed", "to be redone"]

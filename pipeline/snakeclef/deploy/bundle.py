@@ -24,7 +24,7 @@ from snakeclef.tables.queries import Columns
 from snakeclef.tables.scores import read_small_table
 
 DESCRIPTION, COUNTS, GALLERY, CARD = "model.json", "priors.parquet", "gallery.npz", "README.md"
-COSTS = "costs.npy"
+COSTS, WEIGHTS = "costs.npy", "model.safetensors"
 EXPORT_FORMAT = 2  # Format 1 has no digests, open_set or columns.
 LOCATOR_CLASSES = ["unused"]  # Only its attention is read.
 MOST_ZEROS = 0.25
@@ -87,6 +87,18 @@ class Bundle:
             for name, member in self.description["members"].items()
             for folder in member["folders"]
         ]
+
+    @property
+    def passes(self) -> list[tuple[list[Path], int]]:
+        """The folders of the networks that share each pass, and how many last blocks each has of its own."""
+        if "passes" not in self.description:
+            return [([folder], 0) for _, _, folder in self.networks]
+        return [
+            ([self.folder / name for name in one["folders"]], one["own_blocks"]) for one in self.description["passes"]
+        ]
+
+    def network_file(self, folder: Path) -> Path:
+        return folder / WEIGHTS
 
     @property
     def fields(self) -> list[str]:

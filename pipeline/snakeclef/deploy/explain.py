@@ -12,10 +12,12 @@ from snakeclef.errors import InputError
 from snakeclef.runtime.job import weights_artifact
 from snakeclef.vision.data.views import cut_views
 from snakeclef.vision.distributed import join_world
-from snakeclef.vision.inference.grad_cam import attention_on, draw_sheet, look
+from snakeclef.vision.inference.exported import TorchRuntime
+from snakeclef.vision.inference.grad_cam import draw_sheet, look
 from snakeclef.vision.models.building import create_locator, restore_whole
 from snakeclef.vision.models.network import Network
-from snakeclef.vision.models.weights import load_weights
+from snakeclef.vision.models.shared_pass import LocatorPass
+from snakeclef.vision.models.weights import load_network, load_weights
 from snakeclef.workspace import atomic
 
 
@@ -26,7 +28,7 @@ def explain(folder: Path, photos: Sequence[Path], out: Path) -> None:
     for member, config, network, locator, names in _networks(folder):
         for number, path in enumerate(photos, 1):
             photo = imaging.decode(path.read_bytes())
-            attention = attention_on(photo, config, locator) if locator else None
+            attention = locator.map_of(photo, "whole") if locator else None
             pixels = cut_views(photo, config, ["zoom" if locator else "centre"], attention)[0, ..., :3]
             seen = look(network, pixels, config.model)
             title = f"{path.name}: {names[seen.label]} ({seen.probability:.0%}, without priors)"
@@ -37,15 +39,17 @@ def explain(folder: Path, photos: Sequence[Path], out: Path) -> None:
             say(f"{title} -> {sheet}")
 
 
-def _networks(folder: Path) -> Iterator[tuple[str, MemberConfig, Network, Network | None, list[str]]]:
+def _networks(folder: Path) -> Iterator[tuple[str, MemberConfig, Network, TorchRuntime | None, list[str]]]:
     """One of each member, with the member's name if there are several, its locator if it zooms, and the classes."""
     if (folder / DESCRIPTION).exists():
         bundle = Bundle.open(folder)
         species = bundle.species["name"].tolist()
-        members = {entry.member: entry for entry in exported_networks(bundle)}
-        for name, entry in members.items():
-            locator = entry.locator.network if entry.locator and _zooms(entry.config) else None
-            yield name if len(members) > 1 else "", entry.config, entry.network, locator, species
+        members = {name: (config, place) for name, config, place in bundle.networks}
+        locators = {entry.config.tta.locator: entry.locator for entry in exported_networks(bundle)}
+        for name, (config, place) in members.items():
+            network = load_network(config, bundle.classes.tolist(), place, join_world().device)
+            entry = locators[config.tta.locator] if _zooms(config) else None
+            yield name if len(members) > 1 else "", config, network, entry.runtime if entry else None, species
         return
     stored = weights_artifact(folder)
     if stored.state() == "not made":
@@ -53,8 +57,9 @@ def _networks(folder: Path) -> Iterator[tuple[str, MemberConfig, Network, Networ
     manifest = stored.manifest()
     config, names = MemberConfig.model_validate(manifest["settings"]), manifest["class_names"]
     weights = load_weights(stored.files[0], list(names))
-    locator = create_locator(config, join_world().device) if _zooms(config) else None
-    yield "", config, restore_whole(config, weights, len(names), join_world().device), locator, list(names.values())
+    device = join_world().device
+    locator = TorchRuntime(config.locator, LocatorPass([create_locator(config, device)])) if _zooms(config) else None
+    yield "", config, restore_whole(config, weights, len(names), device), locator, list(names.values())
 
 
 def _zooms(config: MemberConfig) -> bool:

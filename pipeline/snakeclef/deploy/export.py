@@ -90,9 +90,11 @@ def _write(pipeline: Pipeline, folder: Path) -> None:
     jobs = {name: [job for job in test_jobs if job.member == name] for name in run.members}
     machine = Machine.of(run.recipe.hardware, pipeline.context.stop)
     firsts, weights = [theirs[0] for theirs in jobs.values()], report["decisions"]["weights"]
+    members = {name: _write_member(theirs, run.dataset.names.tolist(), folder) for name, theirs in jobs.items()}
     description: dict[str, Any] = {
         "format": EXPORT_FORMAT,
-        "members": {name: _write_member(theirs, run.dataset.names.tolist(), folder) for name, theirs in jobs.items()},
+        "members": members,
+        "passes": _passes(firsts, members),
         "open_set": write_gallery(firsts, weights, machine, folder / GALLERY),
         "columns": run.recipe.data.model_dump(
             include={"photo_column", "observation_column", "photo_size", "positive_class"}
@@ -131,6 +133,19 @@ def _write_member(jobs: list[FoldJob], class_names: list[str], folder: Path) -> 
     if settings["locator"]:
         licence += f"; its locator: {backbones.licence(config.locator)}"
     return {"settings": settings, "folders": folders, "licence": licence}
+
+
+def _passes(jobs: list[FoldJob], members: dict[str, Any]) -> list[dict[str, Any]]:
+    """Networks on one frozen backbone that see the same views share its pass. jobs: one of each member."""
+    passes: dict[object, dict[str, Any]] = {}
+    for job in jobs:
+        config = job.config
+        for folder in members[job.member]["folders"]:
+            key = (config.model, config.tta, job.start_digest) if config.steps.frozen else folder
+            shared = passes.setdefault(key, {"folders": [], "own_blocks": 0})
+            shared["folders"].append(folder)
+            shared["own_blocks"] = max(shared["own_blocks"], config.steps.tuned_blocks)
+    return list(passes.values())
 
 
 def _write_locator(job: FoldJob, folder: Path) -> str:

@@ -7,68 +7,94 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from math import inf
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
+from PIL import Image
 
 from snakeclef.config.member import MemberConfig
-from snakeclef.config.recipe import HardwareConfig
 from snakeclef.console import progress
-from snakeclef.deploy.bundle import LOCATOR_CLASSES, Bundle
+from snakeclef.deploy.bundle import LOCATOR_CLASSES, Bundle, OpenSet
 from snakeclef.errors import Stopped
-from snakeclef.scoring.observations import Source
-from snakeclef.scoring.open_set import MEASURES, NOTHING_SHOWN, Gallery
+from snakeclef.scoring.observations import Source, in_batches
+from snakeclef.scoring.open_set import MEASURES, NOTHING_SHOWN
 from snakeclef.stopping import Stop
 from snakeclef.tables.queries import Query
-from snakeclef.vision.data.datasets import unchecked_views
-from snakeclef.vision.distributed import join_world
-from snakeclef.vision.inference.forward import chunks, finite_half, infer
-from snakeclef.vision.inference.tta import PooledLogits
-from snakeclef.vision.machine import Machine
-from snakeclef.vision.models.network import Network
-from snakeclef.vision.models.weights import BACKBONE, load_network
+from snakeclef.views.cutting import view_box
+from snakeclef.views.pooling import PooledLogits, finite_half
+
+if TYPE_CHECKING:
+    from snakeclef.vision.inference.exported import TorchRuntime
 
 PATCH_PIXELS = 14**2
 FIRST_TRY = 2  # observations, from which the rate is first measured
-FEWER_THAN_WORKERS_REPAY = 16  # photos
+MAP_SIDE = 64
 
 
 @dataclass
 class ExportedNetwork:
-    """One network, loaded when it is first needed."""
+    """One pass over a view, with a head for each of `members`. It is loaded when it is first needed, and then kept."""
 
-    member: str
+    members: list[str]  # none for a locator
     config: MemberConfig
-    folder: Path
+    folders: list[Path]  # one for each head
     classes: list[str]
-    gallery: Gallery | None = None  # for the one network that judges whether a photo is familiar
+    size: int  # of its file
+    own_blocks: int = 0  # the last blocks, which the members do not share
     locator: "ExportedNetwork | None" = None
+    open_set: OpenSet | None = None  # if one of these networks judges whether a photo is familiar
 
     @cached_property
-    def network(self) -> Network:
-        return load_network(self.config, self.classes, self.folder, join_world().device)
+    def runtime(self) -> "TorchRuntime":
+        from snakeclef.vision.inference.exported import TorchRuntime
 
-    @cached_property
-    def size(self) -> int:
-        return (self.folder / BACKBONE).stat().st_size
+        return TorchRuntime.load(self.config, self.classes, self.folders, self.own_blocks, locates=not self.members)
 
     @property
     def cost(self) -> float:
         """Of one view, in no unit."""
         return self.size * min(self.config.model.size**2, (self.config.tta.patches or inf) * PATCH_PIXELS)
 
+    def locate(self, folder: Path, photos: pd.DataFrame, stop: Stop) -> np.ndarray:
+        """As a locator: its attention, [photos, side, side]."""
+        parts = self.runtime.run(folder, photos, ["whole"], None, stop, "")
+        return np.concatenate([attention[:, 0, 0] for _, attention, _, _ in parts])
+
 
 def exported_networks(bundle: Bundle) -> list[ExportedNetwork]:
-    galleries = {bundle.open_set.network: bundle.open_set.gallery} if bundle.open_set else {}
-    locators = {
-        config.tta.locator: ExportedNetwork("", config.locator, bundle.folder / config.tta.locator, LOCATOR_CLASSES)
-        for _, config, _ in bundle.networks
-    }
-    classes = bundle.classes.tolist()
-    return [
-        ExportedNetwork(member, config, folder, classes, galleries.get(folder), locators[config.tta.locator])
-        for member, config, folder in bundle.networks
-    ]
+    settings = {folder: (member, config) for member, config, folder in bundle.networks}
+    locators, networks = dict[str, ExportedNetwork](), []
+    for folders, own_blocks in bundle.passes:
+        members, config = [settings[folder][0] for folder in folders], settings[folders[0]][1]
+        if (place := config.tta.locator) not in locators and config.tta.needs_locator(config.tta.view_names):
+            size = bundle.network_file(bundle.folder / place).stat().st_size
+            locators[place] = ExportedNetwork([], config.locator, [bundle.folder / place], LOCATOR_CLASSES, size)
+        open_set = bundle.open_set if bundle.open_set and bundle.open_set.network in folders else None
+        size, classes = bundle.network_file(folders[0]).stat().st_size, bundle.classes.tolist()
+        networks.append(
+            ExportedNetwork(members, config, folders, classes, size, own_blocks, locators.get(place), open_set)
+        )
+    return networks
+
+
+def where_it_looks(networks: list[ExportedNetwork], photo: Image.Image) -> np.ndarray | None:
+    """A coarse map over the whole photo: [64, 64], from 0 to 1. None if no network shows one.
+
+    It is the locator's attention if a member zooms. Otherwise it is one member's class attention or class activation
+    map in its first view, and 0 outside that view.
+    """
+    locators = [(entry.locator, "whole") for entry in networks if entry.locator]
+    others = [(entry, entry.config.tta.view_names[0].removesuffix("-flip")) for entry in networks]
+    for entry, view in locators or others:
+        if (heat := entry.runtime.map_of(photo, view)) is not None:
+            box = MAP_SIDE * np.divide(view_box(photo, entry.config, view, None), photo.size * 2)
+            (left, top), (right, bottom) = np.floor(box[:2]).astype(int), np.ceil(box[2:]).astype(int)
+            whole = Image.new("F", (MAP_SIDE, MAP_SIDE))
+            part = Image.fromarray(heat / max(float(heat.max()), 1e-30))
+            whole.paste(part.resize((right - left, bottom - top), Image.Resampling.BILINEAR), (left, top))
+            return np.asarray(whole)
+    return None
 
 
 @dataclass
@@ -79,7 +105,10 @@ class Predictor:
 
     def __post_init__(self) -> None:
         photos = len(self.query.photos)
-        self.pooled = [PooledLogits.empty(entry.config.model, photos, len(entry.classes)) for entry in self.networks]
+        self.pooled = [  # by network and member
+            [PooledLogits.empty(entry.config.model, photos, len(entry.classes)) for _ in entry.members]
+            for entry in self.networks
+        ]
         self.wanted_views = [len(entry.config.tta.view_names) for entry in self.networks]
         self.unreadable = np.zeros(photos, bool)
         self.measures = np.full((photos, MEASURES), np.nan)  # of familiarity
@@ -88,13 +117,14 @@ class Predictor:
     @property
     def views(self) -> np.ndarray:
         """[networks, photos]: how many views each has seen."""
-        return np.stack([pooled.views for pooled in self.pooled])
+        return np.stack([pooled[0].views for pooled in self.pooled])
 
     def predict_all(self) -> None:
         for place, entry in enumerate(self.networks):
-            self._predict(place, np.arange(len(self.query.photos)), entry.config.tta.view_names, entry.member)
-            if len(self.networks) > 1 and self.query.form:
-                del entry.network  # to leave the GPU to the next
+            rows, label = np.arange(len(self.query.photos)), ", ".join(dict.fromkeys(entry.members))
+            self._predict(place, rows, entry.config.tta.view_names, label)
+            if len(self.networks) > 1 and self.query.form and entry.runtime.is_on_gpu:
+                del entry.runtime  # to leave the GPU to the next
 
     def within_time(self, margins: Callable[[], pd.Series]) -> None:
         """One view by the cheapest network for every observation, then for every photo. Then all that remains, for
@@ -106,7 +136,7 @@ class Predictor:
         firsts_first = np.argsort(owners.duplicated().to_numpy(), kind="stable")
         with suppress(Stopped):
             began = time.perf_counter()
-            _ = self.networks[cheapest].network
+            _ = self.networks[cheapest].runtime
             load_pace = (time.perf_counter() - began) / self.networks[cheapest].size
             pace = self._in_turn(list(firsts_first[:, None]), first_view, 0, "first view")
             if rest := {place: views for place, views in rest.items() if views}:
@@ -118,7 +148,7 @@ class Predictor:
     def _loads_in_time(self, place: int, load_pace: float) -> bool:
         entry = self.networks[place]
         has_time = load_pace * entry.size < (self.deadline - time.time()) / 2
-        return "network" in vars(entry) or (has_time and entry.network is not None)
+        return "runtime" in vars(entry) or (has_time and entry.runtime is not None)
 
     def seen_whole(self) -> pd.Series:
         """By observation id: whether every network saw every view of its readable photos."""
@@ -131,18 +161,15 @@ class Predictor:
 
     def sources(self) -> list[Source]:
         return [
-            Source(entry.member, pd.Index(np.flatnonzero(self.views[place])), partial(self._logits, place))
-            for place, entry in enumerate(self.networks)
+            Source(member, pd.Index(np.flatnonzero(pooled.views)), partial(_logits, pooled))
+            for entry, theirs in zip(self.networks, self.pooled, strict=True)
+            for member, pooled in zip(entry.members, theirs, strict=True)
         ]
 
     @property
     def share_done(self) -> float:
         costs = np.array([entry.cost for entry in self.networks])
         return float(costs @ self.views[:, ~self.unreadable].mean(1) / (costs @ self.wanted_views))
-
-    def _logits(self, place: int) -> Iterator[np.ndarray]:
-        seen = np.flatnonzero(self.views[place])
-        return (self.pooled[place].logits(seen[chunk.start : chunk.stop]) for chunk in chunks(len(seen)))
 
     def _in_turn(self, groups: list[np.ndarray], work: dict[int, tuple[str, ...]], pace: float, label: str) -> float:
         """Give each group of photos all the work, while time allows. The pace is seconds for a unit of cost."""
@@ -162,36 +189,38 @@ class Predictor:
                 bar.update(len(rows))
         return pace
 
-    def _locate(self, locator: ExportedNetwork, rows: np.ndarray, machine: Machine) -> np.ndarray:
-        known = self.attention.setdefault(locator.folder, {})
+    def _locate(self, locator: ExportedNetwork, rows: np.ndarray, stop: Stop) -> np.ndarray:
+        known = self.attention.setdefault(locator.folders[0], {})
         if len(new := np.setdiff1d(rows, list(known))):
-            dataset, _, _ = unchecked_views(self.query.folder, self.query.photos.iloc[new], locator.config, ["whole"])
-            for chunk, attention in infer(locator.network.locate, dataset, chunks(len(new)), machine, ""):
-                known |= dict(zip(new[list(chunk)], attention[:, 0, 0], strict=True))
+            known |= dict(zip(new, locator.locate(self.query.folder, self.query.photos.iloc[new], stop), strict=True))
         return np.stack([known[row] for row in rows])
 
     def _predict(self, place: int, rows: np.ndarray, views: Sequence[str], label: str) -> float:
         """Return the seconds that it took, loading aside."""
-        hardware = HardwareConfig(workers=0 if len(rows) < FEWER_THAN_WORKERS_REPAY else None)
-        entry, machine = self.networks[place], Machine.of(hardware, Stop(self.deadline))
+        entry, stop = self.networks[place], Stop(self.deadline)
         locator = entry.locator if entry.config.tta.needs_locator(views) else None
-        network, _, began = entry.network, locator and locator.network, time.perf_counter()
-        photos, attention = self.query.photos.iloc[rows], self._locate(locator, rows, machine) if locator else None
-        dataset, failed, blank = unchecked_views(self.query.folder, photos, entry.config, views, attention)
-        heads, classes = self.pooled[place].sums.shape[1:]
+        runtime, _, began = entry.runtime, locator and locator.runtime, time.perf_counter()
+        photos, attention = self.query.photos.iloc[rows], self._locate(locator, rows, stop) if locator else None
+        heads, classes = self.pooled[place][0].sums.shape[1:]
+        open_set = entry.open_set if views[0] == entry.config.tta.view_names[0] else None
         first_views: dict[int, np.ndarray] = {}
+        is_blank = np.zeros(len(rows), bool)
         try:
-            for chunk, outputs in infer(network.predict_with_features, dataset, chunks(len(rows)), machine, label):
-                logits, features = np.split(outputs, [heads * classes], axis=2)
-                # Rounded as the pipeline stores them, so that the two agree.
-                logits = finite_half(logits, entry.member).reshape(len(chunk), len(views), heads, classes)
-                theirs, is_read = rows[list(chunk)], ~failed[list(chunk)]
-                self.pooled[place].add(theirs[is_read], logits[is_read])
-                self.unreadable[theirs] = ~is_read
-                if entry.gallery and views[0] == entry.config.tta.view_names[0]:
-                    first_views |= dict(zip(theirs[is_read], features[is_read, 0].copy(), strict=True))
-        finally:  # Once, at the end: NumPy's threads spin after each product, and would slow torch's.
-            if entry.gallery and first_views:
-                self.measures[list(first_views)] = entry.gallery.measures(np.stack(list(first_views.values())))
-                self.measures[rows[blank]] = NOTHING_SHOWN
+            for chunk, outputs, failed, blank in runtime.run(self.query.folder, photos, views, attention, stop, label):
+                self.unreadable[rows[chunk]], is_blank[chunk], read = failed, blank, rows[chunk][~failed]
+                logits, features = np.split(outputs[~failed], [heads * classes], axis=3)  # [photos, views, members, :]
+                for number, (member, pooled) in enumerate(zip(entry.members, self.pooled[place], strict=True)):
+                    # Rounded as the pipeline stores them, so that the two agree.
+                    pooled.add(read, finite_half(logits[:, :, number], member).reshape(-1, len(views), heads, classes))
+                if open_set:
+                    judged = features[:, 0, entry.folders.index(open_set.network)].copy()
+                    first_views |= dict(zip(read, judged, strict=True))
+        finally:  # Once, at the end: NumPy's threads spin after each product, and would slow the network's.
+            if open_set and first_views:
+                self.measures[list(first_views)] = open_set.gallery.measures(np.stack(list(first_views.values())))
+                self.measures[rows[is_blank]] = NOTHING_SHOWN
         return time.perf_counter() - began
+
+
+def _logits(pooled: PooledLogits) -> Iterator[np.ndarray]:
+    return map(pooled.logits, in_batches(np.flatnonzero(pooled.views)))

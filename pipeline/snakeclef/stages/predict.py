@@ -89,7 +89,7 @@ def _keep_views(folder: Path, job: FoldJob) -> None:
 
 def _write_pooled(parts: list[Path], job: FoldJob) -> None:
     """Write the model's logits, and the class that each head, and each way to pool the heads, predicts."""
-    from snakeclef.vision.inference.tta import PooledLogits
+    from snakeclef.views.pooling import PooledLogits
 
     model, classes, keys = job.config.model, job.classes, job.to_predict[["file_path"]]
     predictions = [pd.DataFrame()]

@@ -19,9 +19,9 @@ from torch import Tensor
 
 from snakeclef.config.member import AugmentationConfig, MemberConfig, Transform
 from snakeclef.errors import InputError
+from snakeclef.views.subject import subject_box
 from snakeclef.vision.data.photos import Photos
 from snakeclef.vision.data.randaugment import create_randaugment
-from snakeclef.vision.data.subject import subject_box
 from snakeclef.vision.data.views import cut_views, resample, resize
 
 # albumentations calls PyPI as it is imported, and only this variable stops it.

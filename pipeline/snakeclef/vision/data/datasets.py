@@ -13,9 +13,9 @@ from torch.utils.data import Dataset
 
 from snakeclef.config.member import MemberConfig
 from snakeclef.runtime.job import FoldJob
+from snakeclef.views.cutting import side_to_decode, view_shape, views_or_black
 from snakeclef.vision.data.photos import Photos, ShrunkPhotos
-from snakeclef.vision.data.subject import subject_box
-from snakeclef.vision.data.views import cut_views, resized_side, shows_nothing
+from snakeclef.vision.data.views import cut_views
 
 Attention = np.ndarray | None  # the locator's, [photos, side, side], where the member needs it
 
@@ -62,14 +62,8 @@ def photo_views(
 
 
 def _views(photos: Photos, config: MemberConfig, views: Sequence[str], attention: Attention, index: int) -> np.ndarray:
-    # From twice the side, a reduced decode and a full one resize to all but the same pixels.
-    least_side = 2 * resized_side(config)
-    if attention is None:
-        return cut_views(photos.open(index, least_side), config, views)
-    # A zoom keeps a pixel for each of the input's.
-    left, _, right, _ = subject_box(attention[index], least_side, least_side)
-    least_side = max(least_side, least_side * config.model.size // (right - left))
-    return cut_views(photos.open(index, least_side), config, views, attention[index])
+    theirs = None if attention is None else attention[index]
+    return cut_views(photos.open(index, side_to_decode(config, theirs)), config, views, theirs)
 
 
 def unchecked_views(
@@ -82,15 +76,10 @@ def unchecked_views(
     dataset = photo_views(folder, photos, config, views, attention)
     marks = torch.zeros(2, len(photos), dtype=torch.bool).share_memory_()  # with the workers
     failed, blank = marks.numpy()
-    black = np.zeros((len(views), config.model.size, config.model.size, 4 if config.tta.patches else 3), np.uint8)
-    return ViewDataset(partial(_marked_views, dataset, marks, black), dataset.pixels), failed, blank
+    load = partial(_marked_views, dataset, marks, (len(views), *view_shape(config)))
+    return ViewDataset(load, dataset.pixels), failed, blank
 
 
-def _marked_views(dataset: ViewDataset, marks: torch.Tensor, black: np.ndarray, index: int) -> np.ndarray:
-    try:
-        pixels = dataset.load(index)
-    except Exception:  # Decoders raise many kinds of error on damaged files.
-        marks[0, index] = True
-        return black
-    marks[1, index] = bool(shows_nothing(pixels[0, ..., :3]))
+def _marked_views(dataset: ViewDataset, marks: torch.Tensor, shape: tuple[int, ...], index: int) -> np.ndarray:
+    pixels, marks[0, index], marks[1, index] = views_or_black(partial(dataset.load, index), shape)
     return pixels

@@ -1,105 +1,21 @@
-"""The views: ten-crop's, the whole photo squeezed into a square, and a zoom on its subject."""
+"""`views.cutting`, with torch's antialiased kernel. It is Pillow's own but for rounding, at three times the speed."""
 
-import math
-from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from PIL import Image
 
-from snakeclef.config.member import MemberConfig
-from snakeclef.vision.data.subject import attention_in, subject_box
-
-LEAST_VARIANCE, LEAST_CORRELATION = 9, 0.3  # of a view that shows something
-# How far down and across each crop lies, in the room that it has.
-PLACES = {"centre": (0.5, 0.5), "top-left": (0, 0), "top-right": (0, 1), "bottom-left": (1, 0), "bottom-right": (1, 1)}
-# A photo that is longer than this many times its short side is a strip. Enlarging all of one could take gigabytes.
-MAX_ASPECT = 16
-
-Box = tuple[float, float, float, float]  # left, top, right and bottom
+from snakeclef.views import cutting
 
 
-def resized_side(config: MemberConfig) -> int:
-    return int(config.model.size / config.tta.crop_fraction)
-
-
-def resample(photo: Image.Image | np.ndarray, height: int, width: int, mode: str = "bicubic") -> np.ndarray:
-    """uint8 [height, width, 3]. torch's antialiased kernel is Pillow's own, at three times the speed."""
-    photo_height, photo_width = photo.shape[:2] if isinstance(photo, np.ndarray) else photo.size[::-1]
-    if max(photo_height, photo_width) > MAX_ASPECT * min(photo_height, photo_width):
-        # torch resizes the width first, and would widen every row of a tall strip.
-        photo = Image.fromarray(photo) if isinstance(photo, np.ndarray) else photo
-        photo = photo.reduce((max(1, photo_width // (8 * width)), max(1, photo_height // (8 * height))))
+def torch_kernel(photo: Image.Image | np.ndarray, height: int, width: int, mode: str) -> np.ndarray:
     pixels = torch.from_numpy(np.require(photo, requirements=["C", "W"]))[None].permute(0, 3, 1, 2)
     return F.interpolate(pixels, (height, width), mode=mode, antialias=True)[0].permute(1, 2, 0).contiguous().numpy()
 
 
-def resize_short_side(photo: Image.Image, side: int) -> np.ndarray:
-    short = min(photo.size)
-    return resample(photo, photo.height * side // short, photo.width * side // short)
-
-
-def resize(photo: Image.Image, config: MemberConfig) -> np.ndarray:
-    side = resized_side(config)
-    return resample(photo, side, side, "bilinear") if config.tta.squash else resize_short_side(photo, side)
-
-
-def cut_views(
-    photo: Image.Image, config: MemberConfig, views: Sequence[str], attention: np.ndarray | None = None
-) -> np.ndarray:
-    """uint8 [views, size, size, 3]. For `patches`, the locator's attention is a fourth channel."""
-    size, places = config.model.size, [view.removesuffix("-flip") for view in views]
-    is_strip = not config.tta.squash and max(photo.size) > MAX_ASPECT * min(photo.size)
-    pixels = resize(photo, config) if PLACES.keys() & places and not is_strip else np.empty(0)
-    crops = []
-    for view, place in zip(views, places, strict=True):
-        box = _box(photo, config, place, attention)
-        if place not in PLACES:
-            crop = resample(photo.crop(box) if place == "zoom" else photo, size, size)
-        elif is_strip:
-            crop = _cut_from_strip(photo, box, size)
-        else:
-            top, left = (round(share * (side - size)) for share, side in zip(PLACES[place], pixels.shape, strict=False))
-            crop = pixels[top : top + size, left : left + size]
-        if config.tta.patches and attention is not None:
-            crop = np.dstack([crop, attention_in(attention, np.divide(box, photo.size * 2), size)])
-        crops.append(_mirrored(crop) if view.endswith("-flip") else crop)
-    return np.stack(crops)
-
-
-def _box(photo: Image.Image, config: MemberConfig, place: str, attention: np.ndarray | None) -> Box:
-    if place == "whole":
-        return 0, 0, photo.width, photo.height
-    if place == "zoom":
-        assert attention is not None
-        return subject_box(attention, *photo.size)
-    sides = photo.size if config.tta.squash else (min(photo.size),) * 2
-    width, height = (side * config.model.size / resized_side(config) for side in sides)
-    down, across = PLACES[place]
-    left, top = across * (photo.width - width), down * (photo.height - height)
-    return left, top, left + width, top + height
-
-
-def _cut_from_strip(photo: Image.Image, box: Box, size: int) -> np.ndarray:
-    """The crop that resizing the whole photo would give, made from just the pixels under it."""
-    left, top, right, bottom = box
-    # Pillow holds a box in float32, which is too coarse far along a strip. So the box's surroundings are cut first.
-    margin = math.ceil(right - left) + 2
-    x, y = max(0, int(left) - margin), max(0, int(top) - margin)
-    near = photo.crop((x, y, min(photo.width, x + 3 * margin), min(photo.height, y + 3 * margin)))
-    box = left - x, top - y, min(near.width, right - x), min(near.height, bottom - y)
-    return np.array(near.resize((size, size), Image.Resampling.BICUBIC, box))
-
-
-def shows_nothing(pixels: np.ndarray) -> bool:
-    """One flat colour, or noise, in which a pixel says next to nothing of its neighbour. uint8 [height, width, 3]."""
-    rows = pixels[:: max(1, len(pixels) // 32)].astype(np.float32)
-    rows -= rows.mean((0, 1))
-    variance, covariance = np.mean(rows * rows), np.mean(rows[:, 1:] * rows[:, :-1])
-    return bool(variance < LEAST_VARIANCE or covariance < LEAST_CORRELATION * variance)
-
-
-def _mirrored(pixels: np.ndarray) -> np.ndarray:
-    """NumPy copies a reversed axis a byte at a time, unless a pixel is one item."""
-    return pixels.view(f"V{pixels.shape[2]}")[:, ::-1].copy().view(np.uint8)
+resample = partial(cutting.resample, kernel=torch_kernel)
+resize_short_side = partial(cutting.resize_short_side, kernel=torch_kernel)
+resize = partial(cutting.resize, kernel=torch_kernel)
+cut_views = partial(cutting.cut_views, kernel=torch_kernel)

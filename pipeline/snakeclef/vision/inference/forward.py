@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from snakeclef.console import progress
-from snakeclef.errors import RunError, Stopped
+from snakeclef.errors import Stopped
 from snakeclef.vision.data.datasets import ViewDataset
 from snakeclef.vision.loader import loading
 from snakeclef.vision.machine import Machine
@@ -56,12 +56,6 @@ def infer(
             yield chunk, torch.cat(outputs).float().cpu().numpy()
     if machine.world.max(stopped)[0]:
         raise Stopped
-
-
-def finite_half(logits: np.ndarray, name: str) -> np.ndarray:
-    if not np.isfinite(logits := logits.astype(np.float16)).all():
-        raise RunError(f"{name} gives logits that are not finite. Try --set hardware.precision=fp32.")
-    return logits
 
 
 def forward_in_parts(forward: Forward, inputs: Tensor) -> Tensor:

@@ -8,10 +8,9 @@ import torch.nn.functional as F
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 from torch import Tensor
 
-from snakeclef.config.member import MemberConfig, ModelConfig
+from snakeclef.config.member import ModelConfig
 from snakeclef.errors import InputError
-from snakeclef.vision.data.views import cut_views
-from snakeclef.vision.inference.tta import PooledLogits
+from snakeclef.views.pooling import PooledLogits
 from snakeclef.vision.models.network import Network
 from snakeclef.vision.pim.network import PimNetwork
 
@@ -45,12 +44,6 @@ def look(network: Network, pixels: np.ndarray, model: ModelConfig) -> Explanatio
     gradients = torch.autograd.grad((heads[:, label] - heads.mean(1)).sum(), sources)
     heat = sum(_grad_cam(*pair, network, len(pixels)) for pair in zip(sources, gradients, strict=True))
     return Explanation(label, float(probabilities[label]), _unit_range(np.asarray(heat)), kept)
-
-
-@torch.no_grad()
-def attention_on(photo: Image.Image, config: MemberConfig, locator: Network) -> np.ndarray:
-    pixels = torch.tensor(cut_views(photo, config.locator, ["whole"]), device=locator.mean.device)
-    return locator.locate(pixels)[0, 0].cpu().numpy()
 
 
 def _grad_cam(activations: Tensor, gradients: Tensor, network: Network, size: int) -> np.ndarray:

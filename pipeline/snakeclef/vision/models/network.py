@@ -1,11 +1,12 @@
 """A backbone with its head, and the top of one that a frozen member trains."""
 
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from snakeclef.errors import InputError
 from snakeclef.vision.models.timm_patches import (
     class_attention,
     keep_last_blocks,
@@ -54,17 +55,14 @@ class Network(nn.Module):
 
     def look(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
         """`logits_and_features` of views, whose fourth channel, if any, chooses the patches."""
-        if not self.patches:
-            return self.logits_and_features(self.normalise(pixels))
-        with keeping_patches(self.backbone, pixels[..., 3], self.patches):
+        with self.choosing_patches(pixels):
             return self.logits_and_features(self.normalise(pixels[..., :3]))
+
+    def choosing_patches(self, pixels: Tensor) -> AbstractContextManager[object]:
+        return keeping_patches(self.backbone, pixels[..., 3], self.patches) if self.patches else nullcontext()
 
     def predict(self, pixels: Tensor) -> Tensor:
         return self.look(pixels)[0] if self.patches else self.forward(self.normalise(pixels))
-
-    def predict_with_features(self, pixels: Tensor) -> Tensor:
-        """[photos, heads * classes + width]: the logits, and then the features."""
-        return torch.cat([part.flatten(1) for part in self.look(pixels)], 1)
 
     def to_cache(self, pixels: Tensor, tuned_blocks: int = 0) -> Tensor:
         """[photos, tokens + 1, width]: the tokens that enter the tuned blocks, if any, and then the features."""
@@ -77,8 +75,12 @@ class Network(nn.Module):
 
     def locate(self, pixels: Tensor) -> Tensor:
         """As the locator: its attention, [photos, 1, side, side]."""
-        attention = class_attention(self.backbone, self.normalise(pixels))
-        return attention.unflatten(1, (1, *self.backbone.patch_embed.grid_size))  # type: ignore[no-any-return]
+        size, patch = pixels.shape[1], self.backbone.patch_embed.patch_size[0]
+        if size % patch:  # The patches would miss two edges of the photo, and every box would be shifted.
+            raise InputError(f"locator_size = {size} must be a multiple of the locator's patch size, {patch}.")
+        with class_attention(self.backbone) as attention:
+            self.backbone.forward_features(self.normalise(pixels))
+        return attention()
 
     def head(self, features: Tensor | list[Tensor], pre_logits: bool = False) -> Tensor:
         """A backbone with several branches, such as CrossViT, gives a list."""

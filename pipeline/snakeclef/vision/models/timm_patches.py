@@ -1,8 +1,8 @@
 """Every change to timm's blocks. Each leaves a block as it is unless it is just the one that it was written for."""
 
 import inspect
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -138,11 +138,15 @@ def speed_up_prediction(backbone: Any, merge_tokens: bool) -> None:
         backbone.blocks.prefix = backbone.num_prefix_tokens  # type: ignore[assignment]
 
 
-def require_plain_vit(backbone: Any, setting: str) -> None:
+def is_plain_vit(backbone: Any) -> bool:
     is_plain = type(backbone) is VisionTransformer and backbone.cls_token is not None
     # A hybrid's `patch_size` is not in the photo's pixels.
     is_plain = is_plain and type(backbone.patch_embed) is PatchEmbed
-    if not is_plain or not all(hasattr(getattr(block, "attn", None), "qkv") for block in backbone.blocks):
+    return is_plain and all(hasattr(getattr(block, "attn", None), "qkv") for block in backbone.blocks)
+
+
+def require_plain_vit(backbone: Any, setting: str) -> None:
+    if not is_plain_vit(backbone):
         raise InputError(f"{setting} needs a plain ViT with a class token, such as DINOv2.")
 
 
@@ -158,11 +162,11 @@ def keeping_patches(backbone: Any, attention: Tensor, count: int) -> RemovableHa
     return backbone.patch_drop.register_forward_hook(select)  # type: ignore[no-any-return]
 
 
-def class_attention(backbone: Any, images: Tensor) -> Tensor:
-    """[photos, patches], summing to 1: what the class token attends to in the last two blocks."""
-    weights, size, patch = [], images.shape[-1], backbone.patch_embed.patch_size[0]
-    if size % patch:  # The patches would miss two edges of the photo, and every box would be shifted.
-        raise InputError(f"locator_size = {size} must be a multiple of the locator's patch size, {patch}.")
+@contextmanager
+def class_attention(backbone: Any) -> Iterator[Callable[[], Tensor]]:
+    """After a pass inside this block, the function gives what the class token attends to in the last two blocks:
+    [photos, 1, side, side], summing to 1."""
+    weights, grid = [], backbone.patch_embed.grid_size
 
     def attend(layer: Any, _qkv: nn.Module, _inputs: object, qkv: Tensor) -> None:
         queries, keys, _ = qkv.reshape(*qkv.shape[:2], 3, layer.num_heads, -1).unbind(2)
@@ -172,8 +176,7 @@ def class_attention(backbone: Any, images: Tensor) -> Tensor:
     with ExitStack() as hooks:
         for block in backbone.blocks[-2:]:
             hooks.enter_context(block.attn.qkv.register_forward_hook(partial(attend, block.attn)))
-        backbone.forward_features(images)
-    return F.normalize(torch.stack(weights).sum(0), p=1)
+        yield lambda: F.normalize(torch.stack(weights).sum(0), p=1).unflatten(1, (1, *grid))
 
 
 def last_blocks(backbone: Any, count: int) -> Any:

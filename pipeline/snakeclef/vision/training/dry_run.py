@@ -15,6 +15,7 @@ from torch import Tensor
 from snakeclef.config.member import TrainingStep
 from snakeclef.errors import InputError, RunError
 from snakeclef.runtime.job import FoldJob
+from snakeclef.views.cutting import view_shape
 from snakeclef.vision.data.batching import BYTES_PER_PARAMETER, Batching, batchings
 from snakeclef.vision.data.datasets import augmented_photos
 from snakeclef.vision.inference.forward import forward_in_parts
@@ -61,7 +62,7 @@ def dry_run(job: FoldJob, steps: Collection[TrainingStep], machine: Machine) -> 
         locating = _locating_seconds(job, machine) if config.uses_locator else 0
     locating = world.max(locating)[0] / world.size
     most = max(2, CPU_PIXELS // size**2) if machine.device.type == "cpu" else config.training.batch
-    sample = torch.zeros(size, size, 4 if config.tta.patches else 3, dtype=torch.uint8, device=machine.device)
+    sample = torch.zeros(view_shape(config), dtype=torch.uint8, device=machine.device)
     forward = partial(network.eval().to_cache, tuned_blocks=config.steps.tuned_blocks)
 
     def predict(photos: int, side: int = size) -> Tensor:

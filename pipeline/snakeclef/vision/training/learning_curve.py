@@ -11,8 +11,8 @@ from snakeclef.errors import RunError
 from snakeclef.runtime.job import FoldJob
 from snakeclef.scoring.metrics import Tally
 from snakeclef.stopping import Stop
+from snakeclef.views.pooling import PooledLogits
 from snakeclef.vision.inference.forward import chunks, infer
-from snakeclef.vision.inference.tta import PooledLogits
 from snakeclef.vision.machine import Machine
 from snakeclef.vision.models.network import Network
 from snakeclef.vision.training.feature_cache import view_inputs
