@@ -79,4 +79,4 @@ class LocatorPass(SharedPass):
 def _class_map(logits: Tensor, grid: Sequence[int]) -> Tensor:
     """logits: [photos, points, classes]. Softmax ignores what all of a point's logits share, and so does the map."""
     likeliest = logits.mean(1, keepdim=True).argmax(2, keepdim=True).expand(-1, logits.shape[1], -1)
-    return (logits.gather(2, likeliest)[..., 0] - logits.mean(2)).relu().unflatten(1, (1, *grid))
+    return (logits.gather(2, likeliest)[..., 0] - logits.mean(2)).relu().view(-1, 1, *grid)
