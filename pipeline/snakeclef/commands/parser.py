@@ -69,7 +69,7 @@ def _export(options: argparse.Namespace) -> None:
     from snakeclef.deploy.export import export
     from snakeclef.pipeline import Pipeline
 
-    export(Pipeline(_context(options)), options.folder, options.member)
+    export(Pipeline(_context(options)), options.folder, options.member, options.onnx)
 
 
 def _identify(options: argparse.Namespace) -> None:
@@ -181,6 +181,7 @@ def create_parser() -> argparse.ArgumentParser:
     export = commands.add_parser("export", parents=[flags], help="write a trained recipe as a self-contained folder")
     export.add_argument("folder", type=Path, metavar="FOLDER")
     export.add_argument("--member", default="", metavar="NAME", help="only this one, such as a distilled member")
+    export.add_argument("--onnx", action="store_true", help="write ONNX graphs, which run on a CPU without torch")
     export.set_defaults(action=_export)
 
     identify = commands.add_parser("identify", help="name the species in photos, with an exported model")

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Self
 
@@ -24,7 +25,7 @@ from snakeclef.tables.queries import Columns
 from snakeclef.tables.scores import read_small_table
 
 DESCRIPTION, COUNTS, GALLERY, CARD = "model.json", "priors.parquet", "gallery.npz", "README.md"
-COSTS, WEIGHTS = "costs.npy", "model.safetensors"
+COSTS, WEIGHTS, GRAPH = "costs.npy", "model.safetensors", "model.onnx"
 EXPORT_FORMAT = 2  # Format 1 has no digests, open_set or columns.
 LOCATOR_CLASSES = ["unused"]  # Only its attention is read.
 MOST_ZEROS = 0.25
@@ -62,6 +63,7 @@ class Bundle:
             raise InputError(f"{folder} holds no exported model. Make one with: snakeclef export FOLDER") from None
         if description["format"] != 1 and description.pop("digest", "") != fingerprint(description):
             raise InputError(f"{folder / DESCRIPTION} is damaged or edited. Copy the whole folder again.")
+        _check_runtime(folder, "onnx" in description)
         with ThreadPoolExecutor() as pool:
             list(pool.map(lambda name: _check_file(folder / name, name, description), names))
         return cls(folder, description)
@@ -97,8 +99,13 @@ class Bundle:
             ([self.folder / name for name in one["folders"]], one["own_blocks"]) for one in self.description["passes"]
         ]
 
-    def network_file(self, folder: Path) -> Path:
-        return folder / WEIGHTS
+    @property
+    def is_onnx(self) -> bool:
+        return "onnx" in self.description
+
+    @property
+    def weights_name(self) -> str:
+        return f"{GRAPH}.data" if self.is_onnx else WEIGHTS
 
     @property
     def fields(self) -> list[str]:
@@ -145,6 +152,16 @@ def inference_settings(settings: dict[str, Any]) -> dict[str, Any]:
     """Of a member's settings, those that an export holds. Format 1 held them all."""
     kept = {key: value for key, value in settings.items() if key in ModelConfig.model_fields | TtaConfig.model_fields}
     return kept | {"pim": {key: value for key, value in kept["pim"].items() if key in PimHeadConfig.model_fields}}
+
+
+def _check_runtime(folder: Path, is_onnx: bool) -> None:
+    if is_onnx and not find_spec("onnxruntime"):
+        raise InputError(f"{folder} holds ONNX graphs, and ONNX Runtime is not installed: pip install onnxruntime")
+    if not is_onnx and not find_spec("torch"):
+        raise InputError(
+            f"{folder} has no ONNX graphs, and torch is not installed. "
+            "Where it was trained, export it again with: snakeclef export FOLDER --onnx"
+        )
 
 
 def _check_file(path: Path, name: str, description: dict[str, Any]) -> None:

@@ -6,8 +6,7 @@ from pathlib import Path
 from snakeclef import imaging
 from snakeclef.config.member import MemberConfig
 from snakeclef.console import say
-from snakeclef.deploy.bundle import DESCRIPTION, Bundle
-from snakeclef.deploy.predictor import exported_networks
+from snakeclef.deploy.bundle import DESCRIPTION, LOCATOR_CLASSES, Bundle
 from snakeclef.errors import InputError
 from snakeclef.runtime.job import weights_artifact
 from snakeclef.vision.data.views import cut_views
@@ -28,7 +27,7 @@ def explain(folder: Path, photos: Sequence[Path], out: Path) -> None:
     for member, config, network, locator, names in _networks(folder):
         for number, path in enumerate(photos, 1):
             photo = imaging.decode(path.read_bytes())
-            attention = locator.map_of(photo, "whole") if locator else None
+            attention = TorchRuntime(config.locator, LocatorPass([locator])).map_of(photo, "whole") if locator else None
             pixels = cut_views(photo, config, ["zoom" if locator else "centre"], attention)[0, ..., :3]
             seen = look(network, pixels, config.model)
             title = f"{path.name}: {names[seen.label]} ({seen.probability:.0%}, without priors)"
@@ -39,17 +38,19 @@ def explain(folder: Path, photos: Sequence[Path], out: Path) -> None:
             say(f"{title} -> {sheet}")
 
 
-def _networks(folder: Path) -> Iterator[tuple[str, MemberConfig, Network, TorchRuntime | None, list[str]]]:
+def _networks(folder: Path) -> Iterator[tuple[str, MemberConfig, Network, Network | None, list[str]]]:
     """One of each member, with the member's name if there are several, its locator if it zooms, and the classes."""
+    device = join_world().device
     if (folder / DESCRIPTION).exists():
-        bundle = Bundle.open(folder)
+        if (bundle := Bundle.open(folder)).is_onnx:
+            raise InputError(f"{folder} holds ONNX graphs, and Grad-CAM needs torch. Export it without --onnx.")
         species = bundle.species["name"].tolist()
         members = {name: (config, place) for name, config, place in bundle.networks}
-        locators = {entry.config.tta.locator: entry.locator for entry in exported_networks(bundle)}
         for name, (config, place) in members.items():
-            network = load_network(config, bundle.classes.tolist(), place, join_world().device)
-            entry = locators[config.tta.locator] if _zooms(config) else None
-            yield name if len(members) > 1 else "", config, network, entry.runtime if entry else None, species
+            network, locator = load_network(config, bundle.classes.tolist(), place, device), None
+            if _zooms(config):
+                locator = load_network(config.locator, LOCATOR_CLASSES, folder / config.tta.locator, device)
+            yield name if len(members) > 1 else "", config, network, locator, species
         return
     stored = weights_artifact(folder)
     if stored.state() == "not made":
@@ -57,8 +58,7 @@ def _networks(folder: Path) -> Iterator[tuple[str, MemberConfig, Network, TorchR
     manifest = stored.manifest()
     config, names = MemberConfig.model_validate(manifest["settings"]), manifest["class_names"]
     weights = load_weights(stored.files[0], list(names))
-    device = join_world().device
-    locator = TorchRuntime(config.locator, LocatorPass([create_locator(config, device)])) if _zooms(config) else None
+    locator = create_locator(config, device) if _zooms(config) else None
     yield "", config, restore_whole(config, weights, len(names), device), locator, list(names.values())
 
 

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -42,9 +43,11 @@ from snakeclef.vision.models.weights import load_weights, save_network
 from snakeclef.workspace import atomic_folder, size_on_disk, write_json, write_text
 
 
-def export(pipeline: Pipeline, folder: Path, member: str = "") -> None:
+def export(pipeline: Pipeline, folder: Path, member: str = "", onnx: bool = False) -> None:
     """One `member` alone gets post-processing, a report and a submission of its own."""
     context = pipeline.context
+    if onnx:
+        require_onnx()
     if member and member not in context.recipe.members:
         raise InputError(f"--member {member}: the members of {context.name} are {some(context.recipe.members, 20)}.")
     wanted = [member] if member else context.recipe.members
@@ -62,8 +65,13 @@ def export(pipeline: Pipeline, folder: Path, member: str = "") -> None:
         pipeline = Pipeline(context := replace(context, name=f"{context.name}-{member}", only=member))
     pipeline.run(["submit"], quiet=True)
     with atomic_folder(folder) as draft, context.workspace.locked():  # It adds to the cache of features.
-        _write(pipeline, draft)
+        _write(pipeline, draft, onnx)
     say(f"Exported {context.name} to {folder} ({disk(size_on_disk(folder))}). Try: snakeclef identify {folder} PHOTO")
+
+
+def require_onnx() -> None:
+    if lacking := [name for name in ("onnx", "onnxruntime", "onnxscript") if not find_spec(name)]:
+        raise InputError(f"An ONNX export needs more packages: pip install {' '.join(lacking)}")
 
 
 def _was_last_run_otherwise(stage: SubmitStage) -> bool:
@@ -79,7 +87,7 @@ def _was_last_run_otherwise(stage: SubmitStage) -> bool:
     return bool(stored | {"hardware": ours["hardware"]} != ours or stage.output.manifest()["data"] != stage.data_name)
 
 
-def _write(pipeline: Pipeline, folder: Path) -> None:
+def _write(pipeline: Pipeline, folder: Path, onnx: bool) -> None:
     run, report = pipeline.ensemble, json.loads(pipeline.submit.files["json"].read_bytes())
     classes = run.dataset.names.rename_axis("class_id").reset_index(name="name")
     write_table(folder / COUNTS, without_folds(read_small_table(run.counts.files[0])))
@@ -108,6 +116,10 @@ def _write(pipeline: Pipeline, folder: Path) -> None:
         | {"settings": run.recipe.model_dump(mode="json", include={"priors", "decisions"})},
         "classes": (classes if venomous is None else classes.assign(MIVS=venomous)).to_dict("records"),
     }
+    if onnx:
+        from snakeclef.deploy.graphs import convert
+
+        description["onnx"] = convert(folder, description, run)
     paths = {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
     description["files"] = {name: path.stat().st_size for name, path in paths.items()}
     description["digests"] = {name: file_digest(path) for name, path in paths.items()}

@@ -15,7 +15,7 @@ from PIL import Image
 
 from snakeclef.config.member import MemberConfig
 from snakeclef.console import progress
-from snakeclef.deploy.bundle import LOCATOR_CLASSES, Bundle, OpenSet
+from snakeclef.deploy.bundle import GRAPH, LOCATOR_CLASSES, WEIGHTS, Bundle, OpenSet
 from snakeclef.errors import Stopped
 from snakeclef.scoring.observations import Source, in_batches
 from snakeclef.scoring.open_set import MEASURES, NOTHING_SHOWN
@@ -25,6 +25,7 @@ from snakeclef.views.cutting import view_box
 from snakeclef.views.pooling import PooledLogits, finite_half
 
 if TYPE_CHECKING:
+    from snakeclef.deploy.onnx_runtime import OnnxRuntime
     from snakeclef.vision.inference.exported import TorchRuntime
 
 PATCH_PIXELS = 14**2
@@ -40,16 +41,28 @@ class ExportedNetwork:
     config: MemberConfig
     folders: list[Path]  # one for each head
     classes: list[str]
-    size: int  # of its file
+    weights: Path
     own_blocks: int = 0  # the last blocks, which the members do not share
     locator: "ExportedNetwork | None" = None
     open_set: OpenSet | None = None  # if one of these networks judges whether a photo is familiar
 
     @cached_property
-    def runtime(self) -> "TorchRuntime":
+    def runtime(self) -> "OnnxRuntime | TorchRuntime":
+        if self.weights.name != WEIGHTS:
+            from snakeclef.deploy.onnx_runtime import OnnxRuntime
+
+            return OnnxRuntime.load(self.config, self.folders[0] / GRAPH)
         from snakeclef.vision.inference.exported import TorchRuntime
 
         return TorchRuntime.load(self.config, self.classes, self.folders, self.own_blocks, locates=not self.members)
+
+    @property
+    def name(self) -> str:
+        return ", ".join(dict.fromkeys(self.members)) or "the locator"
+
+    @cached_property
+    def size(self) -> int:
+        return self.weights.stat().st_size
 
     @property
     def cost(self) -> float:
@@ -68,12 +81,12 @@ def exported_networks(bundle: Bundle) -> list[ExportedNetwork]:
     for folders, own_blocks in bundle.passes:
         members, config = [settings[folder][0] for folder in folders], settings[folders[0]][1]
         if (place := config.tta.locator) not in locators and config.tta.needs_locator(config.tta.view_names):
-            size = bundle.network_file(bundle.folder / place).stat().st_size
-            locators[place] = ExportedNetwork([], config.locator, [bundle.folder / place], LOCATOR_CLASSES, size)
+            weights = bundle.folder / place / bundle.weights_name
+            locators[place] = ExportedNetwork([], config.locator, [bundle.folder / place], LOCATOR_CLASSES, weights)
         open_set = bundle.open_set if bundle.open_set and bundle.open_set.network in folders else None
-        size, classes = bundle.network_file(folders[0]).stat().st_size, bundle.classes.tolist()
+        weights, classes = folders[0] / bundle.weights_name, bundle.classes.tolist()
         networks.append(
-            ExportedNetwork(members, config, folders, classes, size, own_blocks, locators.get(place), open_set)
+            ExportedNetwork(members, config, folders, classes, weights, own_blocks, locators.get(place), open_set)
         )
     return networks
 
@@ -121,8 +134,7 @@ class Predictor:
 
     def predict_all(self) -> None:
         for place, entry in enumerate(self.networks):
-            rows, label = np.arange(len(self.query.photos)), ", ".join(dict.fromkeys(entry.members))
-            self._predict(place, rows, entry.config.tta.view_names, label)
+            self._predict(place, np.arange(len(self.query.photos)), entry.config.tta.view_names, entry.name)
             if len(self.networks) > 1 and self.query.form and entry.runtime.is_on_gpu:
                 del entry.runtime  # to leave the GPU to the next
 

@@ -55,3 +55,7 @@ def _chosen_gpus() -> list[str] | None:
 def has_bf16_cpu(instructions: str = "avx512_bf16") -> bool:
     description = Path("/proc/cpuinfo")
     return description.exists() and instructions.encode() in description.read_bytes()
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -21,6 +21,7 @@ from snakeclef.artifacts import PACKAGE
 from snakeclef.console import under_torchrun
 from snakeclef.environment import variables
 from snakeclef.errors import InputError, Reported, Stopped
+from snakeclef.runtime.host import cores
 from snakeclef.vision import rendezvous
 from snakeclef.vision.devices import check_gpus, choose_device, native_precision
 
@@ -144,7 +145,3 @@ def _remoteness(exit_code: int) -> int:
     if exit_code == InputError.exit_code:
         return 0
     return {Stopped.rank_exit_code: 2, -signal.SIGTERM: 4}.get(exit_code, 1 if exit_code < 0 else 3)
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -12,8 +12,9 @@ import torch
 
 from snakeclef.config.recipe import HardwareConfig
 from snakeclef.errors import Stopped
+from snakeclef.runtime.host import cores
 from snakeclef.stopping import Stop
-from snakeclef.vision.distributed import World, cores, join_world
+from snakeclef.vision.distributed import World, join_world
 from snakeclef.vision.feature_time import FeatureTime
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}

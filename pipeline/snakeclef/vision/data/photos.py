@@ -21,10 +21,10 @@ from snakeclef.artifacts import FORMAT, fingerprint
 from snakeclef.config.member import MemberConfig
 from snakeclef.console import progress
 from snakeclef.errors import InputError, Stopped
+from snakeclef.runtime.host import cores
 from snakeclef.stopping import Stop
 from snakeclef.tables.columns import places
 from snakeclef.vision.data.views import resize_short_side
-from snakeclef.vision.distributed import cores
 from snakeclef.workspace import atomic
 
 SHARD_PHOTOS = 1024

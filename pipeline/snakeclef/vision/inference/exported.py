@@ -18,8 +18,7 @@ from snakeclef.vision.data.views import cut_views
 from snakeclef.vision.distributed import join_world
 from snakeclef.vision.inference.forward import chunks, infer
 from snakeclef.vision.machine import Machine
-from snakeclef.vision.models.shared_pass import LocatorPass, SharedPass
-from snakeclef.vision.models.weights import load_network
+from snakeclef.vision.models.shared_pass import SharedPass, load_pass
 
 FEWER_THAN_WORKERS_REPAY = 16  # photos
 
@@ -33,8 +32,7 @@ class TorchRuntime:
     def load(
         cls, config: MemberConfig, classes: Sequence[str], folders: Sequence[Path], own_blocks: int, locates: bool
     ) -> Self:
-        networks = [load_network(config, classes, folder, join_world().device) for folder in folders]
-        return cls(config, (LocatorPass if locates else SharedPass)(networks, own_blocks).eval())
+        return cls(config, load_pass(config, classes, folders, own_blocks, locates, join_world().device))
 
     @property
     def is_on_gpu(self) -> bool:

@@ -2,15 +2,19 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 import torch
 from timm.layers import SelectAdaptivePool2d
 from torch import Tensor, nn
 
+from snakeclef.config.member import MemberConfig
 from snakeclef.vision.models.backbones import classifier_layers
+from snakeclef.vision.models.building import CPU
 from snakeclef.vision.models.network import Network
 from snakeclef.vision.models.timm_patches import MergingBlocks, class_attention, is_plain_vit
+from snakeclef.vision.models.weights import load_network
 from snakeclef.vision.pim.network import PimNetwork
 
 
@@ -74,6 +78,14 @@ class LocatorPass(SharedPass):
 
     def forward(self, pixels: Tensor) -> dict[str, Tensor]:
         return {"map": self.predict(pixels)}
+
+
+def load_pass(
+    config: MemberConfig, classes: Sequence[str], folders: Sequence[Path], own_blocks: int, locates: bool,
+    device: torch.device = CPU,
+) -> SharedPass:  # fmt: skip
+    networks = [load_network(config, classes, folder, device) for folder in folders]
+    return (LocatorPass if locates else SharedPass)(networks, own_blocks).eval()
 
 
 def _class_map(logits: Tensor, grid: Sequence[int]) -> Tensor:

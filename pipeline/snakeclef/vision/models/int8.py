@@ -1,0 +1,128 @@
+"""A backbone's linear layers in int8, for an ONNX graph.
+
+DINOv2 has activations a hundred times the usual, in a few channels and a few tokens. So each channel's range is shared
+with the weights (SmoothQuant), each token has a scale of its own, and the layers that would still lose most stay float.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from snakeclef.vision.models.backbones import classifier_layers
+from snakeclef.vision.models.shared_pass import SharedPass
+
+# Without VNNI, x86 adds two products in 16 bits. 2 * 255 * 64 fits, so every CPU gives the same sums.
+LARGEST_WEIGHT = 64
+FLOAT_SHARE = 0.07  # of the linear layers' work and of their weights
+TINY = 1e-6
+
+
+class Int8Linear(nn.Module):
+    """It runs only in the graph. In torch, `simulate` gives its results."""
+
+    smoothing: Tensor
+    weight_int8: Tensor
+    weight_scale: Tensor
+    bias: Tensor
+
+    def __init__(self, layer: nn.Linear, largest: Tensor, mean: Tensor) -> None:
+        """largest, mean: [channels], of the layer's inputs."""
+        super().__init__()
+        weight = layer.weight.detach()
+        smoothing = (weight.abs().amax(0).clamp(min=TINY) / largest.clamp(min=TINY)).sqrt()
+        scale = (weight / smoothing).abs().amax(1).clamp(min=TINY) / LARGEST_WEIGHT
+        rounded = (weight / smoothing / scale[:, None]).round()
+        # The bias takes up the mean error of rounding.
+        bias = (weight - rounded * smoothing * scale[:, None]) @ mean
+        self.register_buffer("smoothing", smoothing)
+        self.register_buffer("weight_int8", rounded.T.to(torch.int8).contiguous())
+        self.register_buffer("weight_scale", scale)
+        self.register_buffer("bias", bias if layer.bias is None else bias + layer.bias.detach())
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self._around(self._product, inputs)
+
+    def simulate(self, inputs: Tensor) -> Tensor:
+        weight = self.weight_int8 * self.weight_scale
+        return self._around(lambda tokens: (tokens * 127).round() / 127 @ weight, inputs)
+
+    def _around(self, product: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
+        inputs = inputs * self.smoothing
+        ranges = inputs.abs().amax(-1, keepdim=True) + TINY
+        return product(inputs / ranges) * ranges + self.bias
+
+    def _product(self, tokens: Tensor) -> Tensor:
+        """ONNX Runtime fuses these operators into one."""
+        dtypes, shapes = [torch.uint8, torch.float32, torch.uint8], [tokens.shape, (), ()]
+        levels, scale, zero = torch.onnx.ops.symbolic_multi_out(
+            "DynamicQuantizeLinear", [tokens], dtypes=dtypes, shapes=shapes
+        )
+        operands, shape = [levels, self.weight_int8, zero], (*tokens.shape[:-1], len(self.bias))
+        sums = torch.onnx.ops.symbolic("MatMulInteger", operands, dtype=torch.int32, shape=shape)
+        return sums.float() * (scale * self.weight_scale)
+
+
+def quantise(module: SharedPass, views: np.ndarray) -> int:
+    """Replace layers, by what they do to these views. Return how many."""
+    pixels = torch.tensor(views)
+    heads = {layer for network in module.networks for layer in classifier_layers(network.backbone)}
+    backbones = [layer for network in module.networks for layer in network.backbone.modules()]
+    layers = [layer for layer in backbones if type(layer) is nn.Linear and layer not in heads]
+
+    inputs: dict[nn.Linear, list[Tensor]] = defaultdict(list)  # for each view: the largest and the mean
+    work: dict[nn.Linear, int] = {}
+
+    def record(layer: nn.Linear, given: tuple[Tensor], _output: Tensor) -> None:
+        tokens = given[0].reshape(-1, layer.in_features)
+        inputs[layer].append(torch.stack([tokens.abs().amax(0), tokens.mean(0)]))
+        work[layer] = len(tokens) * layer.weight.numel()
+
+    with torch.no_grad(), _watching(layers, record):
+        for view in pixels:
+            module.predict(view[None])
+    by_view = {layer: torch.stack(theirs) for layer, theirs in inputs.items()}
+    int8 = {layer: Int8Linear(layer, theirs[:, 0].amax(0), theirs[:, 1].mean(0)) for layer, theirs in by_view.items()}
+
+    harm = _harm(module, int8, pixels[: len(pixels) // 4 + 1]) if int8 else {}
+    weights, all_work = sum(layer.weight.numel() for layer in work), sum(work.values())
+    costs = {layer: (work[layer] / all_work + layer.weight.numel() / weights) / 2 for layer in work}
+    spent = 0.0
+    for layer in sorted(int8, key=lambda layer: -harm[layer] / costs[layer]):
+        if spent + costs[layer] <= FLOAT_SHARE:
+            spent += costs[layer]
+            del int8[layer]
+    for name, child in list(module.named_modules()):
+        if isinstance(child, nn.Linear) and child in int8:
+            module.set_submodule(name, int8[child])
+    return len(int8)
+
+
+def _harm(module: SharedPass, int8: dict[nn.Linear, Int8Linear], pixels: Tensor) -> dict[nn.Linear, float]:
+    """To first order, the squared error that each layer alone would give a random projection of the outputs."""
+    harm, generator = dict.fromkeys(int8, 0.0), torch.Generator().manual_seed(0)
+
+    def add(layer: nn.Linear, error: Tensor, gradient: Tensor) -> None:
+        harm[layer] += float((error * gradient).square().sum())
+
+    def compare(layer: nn.Linear, given: tuple[Tensor], output: Tensor) -> None:
+        error = int8[layer].simulate(given[0].detach()) - output.detach()
+        output.requires_grad_().register_hook(partial(add, layer, error))
+
+    module.requires_grad_(False)
+    with _watching(list(int8), compare):
+        for view in pixels:
+            outputs = module.predict(view[None])
+            outputs.backward(torch.randn(outputs.shape, generator=generator))
+    return harm
+
+
+def _watching(layers: list[nn.Linear], hook: Callable[..., None]) -> ExitStack:
+    hooks = ExitStack()
+    for layer in layers:
+        hooks.enter_context(layer.register_forward_hook(hook, prepend=True))  # before any that reshapes the output
+    return hooks
