@@ -82,11 +82,6 @@ def pool(
 
 
 def _add_rows(total: np.ndarray, places: np.ndarray, rows: np.ndarray, weights: np.ndarray) -> None:
-    """total[places] += weights * rows, where places repeat. BLAS adds in place, with no copy of the rows."""
-    if len(total) == 1:  # One observation takes less time than importing SciPy.
-        total += weights @ rows
-        return
-    from scipy.linalg.blas import saxpy
-
-    for place, row, weight in zip(places.tolist(), rows, weights.tolist(), strict=True):
-        saxpy(row, total[place], len(row), weight)
+    """total[places] += weights * rows, where places repeat. `np.add.at` is many times slower."""
+    for place, row in zip(places.tolist(), rows * weights[:, None].astype(np.float32), strict=True):
+        np.add(total[place], row, out=total[place])
