@@ -20,8 +20,9 @@ def run(
     set: Mapping[str, object] | Sequence[str] = (),
     redo: Sequence[str] = (),
     export: Location | None = None,
+    onnx: bool = False,
 ) -> "pd.DataFrame":
-    """As `snakeclef run`, and then `snakeclef export` if `export` names a folder.
+    """As `snakeclef run`, and then `snakeclef export` if `export` names a folder, with `--onnx` if `onnx`.
 
     `set` is such as `{"members.*.epochs": 3}`. The result is the submission, with the report in `attrs["report"]`.
     """
@@ -39,7 +40,7 @@ def run(
     if export:
         from snakeclef.deploy.export import export as write_export
 
-        write_export(Pipeline(replace(context, redo=())), Path(export))
+        write_export(Pipeline(replace(context, redo=())), Path(export), onnx=onnx)
     form, files = pipeline.dataset.submission, pipeline.submit.files
     submission = pd.DataFrame(columns=list(form.header))
     if len(form.ids):

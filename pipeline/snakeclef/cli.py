@@ -8,11 +8,12 @@ import time
 import traceback
 import warnings
 from collections.abc import Callable, Sequence
+from importlib.util import find_spec
 from typing import Any, NoReturn
 
 from snakeclef.commands.parser import create_parser
 from snakeclef.console import is_first_rank, under_torchrun
-from snakeclef.errors import RunError, Stopped
+from snakeclef.errors import InputError, RunError, Stopped
 from snakeclef.stopping import interrupting_on_sigterm
 
 # Known by their text, since torch, gloo and safetensors wrap the system's error in their own.
@@ -27,6 +28,7 @@ SYSTEM_FAILURES = {
     ": Broken pipe": "Another rank has stopped: see its message.",
     "reset by peer": "Another rank has stopped: see its message.",
 }
+WITHOUT_TORCH = "{} needs {}, which this install lacks. For the full one, in a new environment: pip install ."
 
 
 def run_script(method: Callable[[Any], object]) -> NoReturn:
@@ -52,6 +54,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except RunError as error:
         failure = error
     except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and not find_spec("torch"):
+            print(f"snakeclef: {WITHOUT_TORCH.format(options.command, error.name)}", file=sys.stderr)
+            return InputError.exit_code
         told = f"{error} {error.__context__}"
         if not (advice := next((advice for sign, advice in SYSTEM_FAILURES.items() if sign in told), None)):
             if under_torchrun():
