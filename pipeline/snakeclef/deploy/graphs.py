@@ -74,7 +74,7 @@ def _write(entry: ExportedNetwork, views: np.ndarray, in_float: Path, in_int8: P
     module = load_pass(entry.config, entry.classes, entry.folders, entry.own_blocks, locates=not entry.members)
     expected = outputs_of(module, views[:CHECKED_PHOTOS])
     write_graph(module, views[0], list(expected), in_float)
-    _check(OnnxRuntime.load(entry.config, in_float), views[:CHECKED_PHOTOS], expected, entry.name)
+    check_graph(OnnxRuntime.load(entry.config, in_float), views[:CHECKED_PHOTOS], expected, entry.name)
     if not in_int8:
         return 0
     if layers := quantise(module, views):
@@ -84,7 +84,7 @@ def _write(entry: ExportedNetwork, views: np.ndarray, in_float: Path, in_int8: P
     return layers
 
 
-def _check(graph: OnnxRuntime, views: np.ndarray, expected: dict[str, np.ndarray], name: str) -> None:
+def check_graph(graph: OnnxRuntime, views: np.ndarray, expected: dict[str, np.ndarray], name: str) -> None:
     """By the median photo, since a near tie among patches may fall either way in one."""
     for output, theirs in expected.items():
         ours, theirs = graph.predict(views, output).reshape(len(views), -1), theirs.reshape(len(views), -1)
