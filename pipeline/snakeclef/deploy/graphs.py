@@ -77,10 +77,8 @@ def _write(entry: ExportedNetwork, views: np.ndarray, in_float: Path, in_int8: P
     check_graph(OnnxRuntime.load(entry.config, in_float), views[:CHECKED_PHOTOS], expected, entry.name)
     if not in_int8:
         return 0
-    if layers := quantise(module, views):
-        write_graph(module, views[0], list(expected), in_int8)
-    else:
-        shutil.copytree(in_float.parent, in_int8.parent)
+    layers = quantise(module, views)
+    write_graph(module, views[0], list(expected), in_int8)
     return layers
 
 

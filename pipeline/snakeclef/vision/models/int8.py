@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from snakeclef.vision.models.backbones import classifier_layers
-from snakeclef.vision.models.shared_pass import SharedPass
+from snakeclef.vision.models.shared_pass import LocatorPass, SharedPass
 
 # Without VNNI, x86 adds two products in 16 bits. 2 * 255 * 64 fits, so every CPU gives the same sums.
 LARGEST_WEIGHT = 64
@@ -67,13 +67,40 @@ class Int8Linear(nn.Module):
         return sums.float() * (scale * self.weight_scale)
 
 
+class HalfLinear(nn.Module):
+    """It computes in float32, from weights that are stored in half the room."""
+
+    weight_half: Tensor
+
+    def __init__(self, layer: nn.Linear) -> None:
+        super().__init__()
+        self.register_buffer("weight_half", layer.weight.detach().T.half().contiguous())
+        self.bias = layer.bias
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        product = inputs @ self.weight_half.float()
+        return product if self.bias is None else product + self.bias
+
+    @property
+    def weight(self) -> Tensor:
+        """Some backbones, such as EVA, multiply by it themselves."""
+        return self.weight_half.float().T
+
+
 def quantise(module: SharedPass, views: np.ndarray) -> int:
-    """Replace layers, by what they do to these views. Return how many."""
-    pixels = torch.tensor(views)
+    """Replace layers, by what they do to these views. Return how many are int8."""
     heads = {layer for network in module.networks for layer in classifier_layers(network.backbone)}
     backbones = [layer for network in module.networks for layer in network.backbone.modules()]
     layers = [layer for layer in backbones if type(layer) is nn.Linear and layer not in heads]
+    # A locator's errors move the box, which changes the logits more than all of a member's own errors do.
+    int8 = {} if isinstance(module, LocatorPass) else _choose(module, layers, torch.tensor(views))
+    for name, child in list(module.named_modules()):
+        if isinstance(child, nn.Linear) and child in layers:
+            module.set_submodule(name, int8.get(child) or HalfLinear(child))
+    return len(int8)
 
+
+def _choose(module: SharedPass, layers: list[nn.Linear], pixels: Tensor) -> dict[nn.Linear, Int8Linear]:
     inputs: dict[nn.Linear, list[Tensor]] = defaultdict(list)  # for each view: the largest and the mean
     work: dict[nn.Linear, int] = {}
 
@@ -96,10 +123,7 @@ def quantise(module: SharedPass, views: np.ndarray) -> int:
         if spent + costs[layer] <= FLOAT_SHARE:
             spent += costs[layer]
             del int8[layer]
-    for name, child in list(module.named_modules()):
-        if isinstance(child, nn.Linear) and child in int8:
-            module.set_submodule(name, int8[child])
-    return len(int8)
+    return int8
 
 
 def _harm(module: SharedPass, int8: dict[nn.Linear, Int8Linear], pixels: Tensor) -> dict[nn.Linear, float]:
