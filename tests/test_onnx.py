@@ -126,7 +126,7 @@ def test_int8_is_kept_only_where_the_validation_predictions_agree(project, monke
         spoilt.setattr(int8, "LARGEST_WEIGHT", 0.6)  # Nearly every weight rounds to 0.
         assert "graphs are float32: int8 agrees" in project.run("export", str(project.folder / "a"), "--onnx", *flags)
     assert "graphs are int8" in project.run("export", str(project.folder / "b"), "--onnx", *flags)
-    assert "graphs in int8" in (project.folder / "b/README.md").read_text()
+    assert "They are int8." in (project.folder / "b/README.md").read_text()
 
     weights = {name: onnx.load(project.folder / name / "members/tiny/model.onnx").graph.initializer for name in "ab"}
     in_int8 = {name: [one for one in theirs if one.data_type == one.INT8] for name, theirs in weights.items()}

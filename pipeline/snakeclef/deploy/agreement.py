@@ -1,4 +1,4 @@
-"""How often two sets of graphs give the same validation prediction."""
+"""Validation predictions by a set of graphs, to see how often two sets agree."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -32,17 +32,14 @@ def validation_sample(stage: EnsembleStage) -> Observations | None:
     return replace(sample, photos=sample.photos[np.isin(sample.of_photo, chosen)].reset_index(drop=True))
 
 
-def agreement(
-    stage: EnsembleStage, sample: Observations, description: dict[str, Any], *sides: list[ExportedNetwork]
-) -> dict[str, float]:
-    """The shares of equal predictions, by the ensemble with its priors and from the photos alone."""
+def predictions(
+    stage: EnsembleStage, sample: Observations, description: dict[str, Any], networks: list[ExportedNetwork]
+) -> np.ndarray:
+    """[2, observations]: the ensemble's, from the photos alone and with its priors."""
     decisions = [PostProcessing.from_json(description["calibrations"][-1]["decisions"])] * (PARTS + 1)
-    steps = []
-    for networks in sides:
-        sources = [source for entry in networks for source in _sources(entry, stage.jobs, sample.photos)]
-        steps.append(list(combine(replace(sample, sources=sources), decisions, Rule("accuracy")).steps.values()))
-    alone, *_, with_priors = np.equal(steps[0], steps[1]).mean(1).tolist()
-    return {"observations": len(sample.table), "with_priors": with_priors, "photos_alone": alone}
+    sources = [source for entry in networks for source in _sources(entry, stage.jobs, sample.photos)]
+    alone, *_, with_priors = combine(replace(sample, sources=sources), decisions, Rule("accuracy")).steps.values()
+    return np.stack([alone, with_priors])
 
 
 def _sources(entry: ExportedNetwork, jobs: list[FoldJob], photos: pd.DataFrame) -> Iterator[Source]:

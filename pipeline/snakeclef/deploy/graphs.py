@@ -2,6 +2,8 @@
 
 import shutil
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from snakeclef.console import say
-from snakeclef.deploy.agreement import agreement, validation_sample
+from snakeclef.deploy.agreement import predictions, validation_sample
 from snakeclef.deploy.bundle import GRAPH, Bundle
 from snakeclef.deploy.onnx_runtime import OnnxRuntime, read_views
 from snakeclef.deploy.predictor import ExportedNetwork, exported_networks
@@ -23,41 +25,52 @@ from snakeclef.vision.models.shared_pass import load_pass
 LEAST_AGREEMENT = 0.98
 CALIBRATION_PHOTOS, CHECKED_PHOTOS = 16, 3
 TOLERANCE = 1e-3  # of a float graph's outputs, as a share of torch's
+# The drafts of the members and of the locators, fastest first. A locator's errors move its box by a pixel or two,
+# which changes more predictions than a member's own errors do.
+CHOICES = {
+    "int8": {"members": "int8", "locators": "int8"},
+    "int8, with a float locator": {"members": "int8", "locators": "half"},
+    "float32": {"members": "float32", "locators": "float32"},
+}
 
 
 def convert(folder: Path, description: dict[str, Any], stage: EnsembleStage) -> dict[str, Any]:
     """Return what model.json records."""
-    description = description | {"open_set": None}
+    description, drafts = description | {"open_set": None}, folder / "drafts"
     in_torch = exported_networks(Bundle(folder, description))
     locators = {entry.locator.folders[0]: entry.locator for entry in in_torch if entry.locator}
     sample, train = validation_sample(stage), stage.jobs[0].labelled
     others = train[~train["digest"].isin(sample.photos["digest"] if sample else [])]
     photos = (others if len(others) else train).sample(frac=1, random_state=0)[:CALIBRATION_PHOTOS]
 
-    drafts, int8_layers = {precision: folder / precision for precision in ("float32", "int8")}, 0
+    int8_layers = 0
     for entry in [*locators.values(), *in_torch]:
         say(f"Writing the graph of {entry.name}")
-        paths = [draft / entry.folders[0].relative_to(folder) / GRAPH for draft in drafts.values()]
         views = np.concatenate(list(_first_views(entry, stage.jobs[0].data, photos)))
-        int8_layers += _write(entry, views, paths[0], paths[1] if sample else None)
+        int8_layers += _write(entry, views, drafts, entry.folders[0].relative_to(folder), tries_int8=bool(sample))
 
-    found = None
+    def networks(choice: str) -> list[ExportedNetwork]:
+        members, theirs = (
+            exported_networks(Bundle(drafts / draft, description | {"onnx": {}})) for draft in CHOICES[choice].values()
+        )
+        return [replace(entry, locator=other.locator) for entry, other in zip(members, theirs, strict=True)]
+
+    precision, found = "float32", None
+    reason = "no layer takes int8" if sample else "there are too few validation photos to check int8"
     if sample and int8_layers:
-        networks = (exported_networks(Bundle(draft, description | {"onnx": {}})) for draft in drafts.values())
-        found = agreement(stage, sample, description, *networks)
-    precision = "int8" if found and found["with_priors"] >= LEAST_AGREEMENT else "float32"
-    for name in ("members", "locators"):
+        expected = predictions(stage, sample, description, networks("float32"))
+        for choice in list(CHOICES)[: 2 if locators else 1]:
+            alone, share = (predictions(stage, sample, description, networks(choice)) == expected).mean(1).tolist()
+            found = {"observations": len(sample.table), "with_priors": share, "photos_alone": alone}
+            reason = f"int8 agrees with float32 on {share:.1%} of {len(sample.table)} validation predictions"
+            if share >= LEAST_AGREEMENT:
+                precision = choice
+                break
+    for name, draft in CHOICES[precision].items():
         if (folder / name).exists():
             shutil.rmtree(folder / name)
-            (drafts[precision] / name).rename(folder / name)
-    for draft in filter(Path.exists, drafts.values()):
-        shutil.rmtree(draft)
-
-    if found:
-        share, count = found["with_priors"], found["observations"]
-        reason = f"int8 agrees with float32 on {share:.1%} of {count} validation predictions"
-    else:
-        reason = "no layer takes int8" if sample else "there are too few validation photos to check int8"
+            (drafts / draft / name).rename(folder / name)
+    shutil.rmtree(drafts)
     say(f"The graphs are {precision}: {reason}.")
     return {"precision": precision, "agreement": found, "reason": reason}
 
@@ -69,16 +82,19 @@ def _first_views(entry: ExportedNetwork, data: Path, photos: pd.DataFrame) -> It
         yield read_views(data / location, entry.config, [view], theirs)
 
 
-def _write(entry: ExportedNetwork, views: np.ndarray, in_float: Path, in_int8: Path | None) -> int:
+def _write(entry: ExportedNetwork, views: np.ndarray, drafts: Path, place: Path, tries_int8: bool) -> int:
     """Return the count of int8 layers."""
-    module = load_pass(entry.config, entry.classes, entry.folders, entry.own_blocks, locates=not entry.members)
-    expected = outputs_of(module, views[:CHECKED_PHOTOS])
-    write_graph(module, views[0], list(expected), in_float)
-    check_graph(OnnxRuntime.load(entry.config, in_float), views[:CHECKED_PHOTOS], expected, entry.name)
-    if not in_int8:
+    load = partial(load_pass, entry.config, entry.classes, entry.folders, entry.own_blocks, locates=not entry.members)
+    expected = outputs_of(module := load(), views[:CHECKED_PHOTOS])
+    write_graph(module, views[0], list(expected), path := drafts / "float32" / place / GRAPH)
+    check_graph(OnnxRuntime.load(entry.config, path), views[:CHECKED_PHOTOS], expected, entry.name)
+    if not tries_int8:
         return 0
     layers = quantise(module, views)
-    write_graph(module, views[0], list(expected), in_int8)
+    write_graph(module, views[0], list(expected), drafts / "int8" / place / GRAPH)
+    if not entry.members:
+        quantise(module := load(), None)
+        write_graph(module, views[0], list(expected), drafts / "half" / place / GRAPH)
     return layers
 
 

@@ -14,11 +14,11 @@ import torch
 from torch import Tensor, nn
 
 from snakeclef.vision.models.backbones import classifier_layers
-from snakeclef.vision.models.shared_pass import LocatorPass, SharedPass
+from snakeclef.vision.models.shared_pass import SharedPass
 
 # Without VNNI, x86 adds two products in 16 bits. 2 * 255 * 64 fits, so every CPU gives the same sums.
 LARGEST_WEIGHT = 64
-FLOAT_SHARE = 0.07  # of the linear layers' work and of their weights
+FLOAT_SHARE = 0.05  # of the linear layers' work and of their weights
 TINY = 1e-6
 
 
@@ -87,13 +87,12 @@ class HalfLinear(nn.Module):
         return self.weight_half.float().T
 
 
-def quantise(module: SharedPass, views: np.ndarray) -> int:
-    """Replace layers, by what they do to these views. Return how many are int8."""
+def quantise(module: SharedPass, views: np.ndarray | None) -> int:
+    """Replace layers, by what they do to these views. With none, all stay float. Return how many are int8."""
     heads = {layer for network in module.networks for layer in classifier_layers(network.backbone)}
     backbones = [layer for network in module.networks for layer in network.backbone.modules()]
     layers = [layer for layer in backbones if type(layer) is nn.Linear and layer not in heads]
-    # A locator's errors move the box, which changes the logits more than all of a member's own errors do.
-    int8 = {} if isinstance(module, LocatorPass) else _choose(module, layers, torch.tensor(views))
+    int8 = {} if views is None else _choose(module, layers, torch.tensor(views))
     for name, child in list(module.named_modules()):
         if isinstance(child, nn.Linear) and child in layers:
             module.set_submodule(name, int8.get(child) or HalfLinear(child))
