@@ -5,11 +5,13 @@ import os
 import subprocess
 import sys
 import tomllib
+from itertools import chain
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
+from packaging.requirements import Requirement
 from PIL import Image
 
 import snakeclef
@@ -192,8 +194,11 @@ def test_both_kernels_give_the_same_views_but_for_rounding(settings):
     assert np.abs(cutting.cut_views(*arguments).astype(int) - views.cut_views(*arguments)).max() <= 2
 
 
-def test_the_install_without_torch_has_the_full_ones_version_and_ranges():
-    full, lite = (tomllib.loads((ROOT / name / "pyproject.toml").read_text())["project"] for name in (".", "lite"))
-    extras = [line for extra in full["optional-dependencies"].values() for line in extra]
-    assert lite["version"] == full["version"]
-    assert set(lite["dependencies"]) <= {*(ROOT / "requirements.txt").read_text().split(), *extras}
+def test_the_install_without_torch_has_the_full_ones_version_ranges_and_files():
+    full, lite = (tomllib.loads((ROOT / name / "pyproject.toml").read_text()) for name in (".", "lite"))
+    extras = chain(*full["project"]["optional-dependencies"].values())
+    ranges = {Requirement(line).name: line for line in [*(ROOT / "requirements.txt").read_text().split(), *extras]}
+    assert all(line.startswith(ranges.get(Requirement(line).name, "")) for line in lite["project"]["dependencies"])
+    assert lite["project"]["version"] == full["project"]["version"]
+    files, lite_files = (set(one["tool"]["setuptools"]["package-data"]["snakeclef"]) for one in (full, lite))
+    assert files <= lite_files
