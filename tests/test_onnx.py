@@ -105,7 +105,7 @@ def test_every_kind_of_member_predicts_as_the_pipeline_did_without_torch(project
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     assert main(["identify", str(model), str(project.photo("test", 1))]) == 2
     assert "pip install onnxruntime" in project.capsys.readouterr().err
-    assert "pip install onnxruntime" in project.refusal("export", str(model) + "2", "--onnx")
+    assert ".[onnx]" in project.refusal("export", str(model) + "2", "--onnx")
 
 
 def test_what_needs_torch_says_so(project):

@@ -42,12 +42,14 @@ from snakeclef.vision.models.building import CPU, create_locator, restore_whole
 from snakeclef.vision.models.weights import load_weights, save_network
 from snakeclef.workspace import atomic_folder, size_on_disk, write_json, write_text
 
+ONNX_MODULES = "onnx", "onnxruntime", "onnxscript", "torch.onnx.ops"
+
 
 def export(pipeline: Pipeline, folder: Path, member: str = "", onnx: bool = False) -> None:
     """One `member` alone gets post-processing, a report and a submission of its own."""
     context = pipeline.context
-    if onnx:
-        require_onnx()
+    if onnx and not all(map(find_spec, ONNX_MODULES)):
+        raise InputError('--onnx needs onnx, onnxruntime, onnxscript and torch 2.8 or later: pip install ".[onnx]"')
     if member and member not in context.recipe.members:
         raise InputError(f"--member {member}: the members of {context.name} are {some(context.recipe.members, 20)}.")
     wanted = [member] if member else context.recipe.members
@@ -67,11 +69,6 @@ def export(pipeline: Pipeline, folder: Path, member: str = "", onnx: bool = Fals
     with atomic_folder(folder) as draft, context.workspace.locked():  # It adds to the cache of features.
         _write(pipeline, draft, onnx)
     say(f"Exported {context.name} to {folder} ({disk(size_on_disk(folder))}). Try: snakeclef identify {folder} PHOTO")
-
-
-def require_onnx() -> None:
-    if lacking := [name for name in ("onnx", "onnxruntime", "onnxscript") if not find_spec(name)]:
-        raise InputError(f"An ONNX export needs more packages: pip install {' '.join(lacking)}")
 
 
 def _was_last_run_otherwise(stage: SubmitStage) -> bool:

@@ -132,9 +132,11 @@ def _harm(module: SharedPass, int8: dict[nn.Linear, Int8Linear], pixels: Tensor)
     def add(layer: nn.Linear, error: Tensor, gradient: Tensor) -> None:
         harm[layer] += float((error * gradient).square().sum())
 
-    def compare(layer: nn.Linear, given: tuple[Tensor], output: Tensor) -> None:
+    def compare(layer: nn.Linear, given: tuple[Tensor], output: Tensor) -> Tensor:
         error = int8[layer].simulate(given[0].detach()) - output.detach()
-        output.requires_grad_().register_hook(partial(add, layer, error))
+        probe = torch.zeros_like(output, requires_grad=True)
+        probe.register_hook(partial(add, layer, error))
+        return output + probe
 
     module.requires_grad_(False)
     with _watching(list(int8), compare):
@@ -144,7 +146,7 @@ def _harm(module: SharedPass, int8: dict[nn.Linear, Int8Linear], pixels: Tensor)
     return harm
 
 
-def _watching(layers: list[nn.Linear], hook: Callable[..., None]) -> ExitStack:
+def _watching(layers: list[nn.Linear], hook: Callable[..., Tensor | None]) -> ExitStack:
     hooks = ExitStack()
     for layer in layers:
         hooks.enter_context(layer.register_forward_hook(hook, prepend=True))  # before any that reshapes the output

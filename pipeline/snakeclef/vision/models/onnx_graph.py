@@ -2,6 +2,8 @@
 
 import logging
 import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -27,11 +29,8 @@ def write_graph(module: SharedPass, view: np.ndarray, outputs: list[str], path: 
     for layer in module.modules():
         if hasattr(layer, "fused_attn"):  # Its graph would also look for masked rows.
             layer.fused_attn = False  # type: ignore[assignment]
-    logger = logging.getLogger("torch.onnx")
-    level = logger.level
     try:
-        logger.setLevel(logging.ERROR)
-        with warnings.catch_warnings(action="ignore"):  # The graph is checked by its results.
+        with _quietly():  # The graph is checked by its results.
             program = torch.onnx.export(
                 module, (torch.tensor(view[None]),), dynamo=True, opset_version=OPSET, verbose=False,
                 input_names=["pixels"], output_names=outputs,
@@ -40,12 +39,19 @@ def write_graph(module: SharedPass, view: np.ndarray, outputs: list[str], path: 
     except torch.onnx.OnnxExporterError as error:
         cause = str(error.__cause__ or error).strip().partition("\n")[0][:200]
         raise RunError(f"torch cannot write {path.parent.name} as ONNX ({cause}). Export it without --onnx.") from None
-    finally:
-        logger.setLevel(level)
     assert program
     ClearMetadataAndDocStringPass()(program.model)  # They hold the paths of this machine's source files.
     path.parent.mkdir(parents=True, exist_ok=True)
     program.save(path, external_data=True)
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    with warnings.catch_warnings(action="ignore"), ExitStack() as levels:
+        for logger in map(logging.getLogger, ("torch.onnx", "onnxscript")):
+            levels.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.ERROR)
+        yield
 
 
 def _stable_sort(values: Any, stable: bool = True, dim: int = -1, descending: bool = False) -> Any:
