@@ -56,4 +56,5 @@ def _quietly() -> Iterator[None]:
 
 def _stable_sort(values: Any, stable: bool = True, dim: int = -1, descending: bool = False) -> Any:
     """torch has no translation of it. ONNX's TopK is stable."""
-    return opset20.TopK(values, opset20.Constant(value_ints=[values.shape[dim]]), axis=dim, largest=descending)
+    count: Any = opset20.Constant(value_ints=[values.shape[dim]])
+    return opset20.TopK(values, count, axis=dim, largest=descending)
