@@ -52,7 +52,7 @@ def speed(options: argparse.Namespace, scratch: Path) -> list[Row]:
 
 
 def accuracy(options: argparse.Namespace, scratch: Path) -> list[Row]:
-    identify(PIPELINE, options.model, options.table, "--out", scratch / "ours.csv")
+    identify(PIPELINE, options.model, options.table, "--photos", options.photos, "--out", scratch / "ours.csv")
     files = options.answers, options.submission, scratch / "ours.csv"
     answers, theirs, ours = (pd.read_csv(path, dtype=str, index_col=0).iloc[:, 0] for path in files)
     old, new = (100 * float((side[answers.index] == answers).mean()) for side in (theirs, ours))
@@ -73,6 +73,7 @@ def main() -> None:
     part = parts.add_parser("accuracy")
     part.add_argument("model", type=Path, help="an ONNX export")
     part.add_argument("table", type=Path, help="the test table")
+    part.add_argument("--photos", type=Path, required=True, help="holds its photos")
     part.add_argument("--submission", type=Path, required=True, help="the run's own, made in torch")
     part.add_argument("--answers", type=Path, required=True)
     part.set_defaults(rows=accuracy)
