@@ -21,13 +21,13 @@ from snakeclef.deploy.bundle import Bundle
 from snakeclef.deploy.predictor import exported_networks, where_it_looks
 from snakeclef.views import cutting
 from snakeclef.vision.data import views
+from snakeclef.vision.inference.shared_pass import SharedPass
 from snakeclef.vision.models.building import create_network
-from snakeclef.vision.models.shared_pass import SharedPass
 
 onnx = pytest.importorskip("onnx", reason="needs the onnx extra")
 from snakeclef.deploy import agreement, graphs  # noqa: E402
 from snakeclef.deploy.onnx_runtime import OnnxRuntime  # noqa: E402
-from snakeclef.vision.models import int8, onnx_graph  # noqa: E402
+from snakeclef.vision.inference import int8, onnx_graph  # noqa: E402
 
 MEMBERS = """
 merge_tokens = true

@@ -13,9 +13,9 @@ from snakeclef.vision.data.views import cut_views
 from snakeclef.vision.distributed import join_world
 from snakeclef.vision.inference.exported import TorchRuntime
 from snakeclef.vision.inference.grad_cam import draw_sheet, look
+from snakeclef.vision.inference.shared_pass import LocatorPass
 from snakeclef.vision.models.building import create_locator, restore_whole
 from snakeclef.vision.models.network import Network
-from snakeclef.vision.models.shared_pass import LocatorPass
 from snakeclef.vision.models.weights import load_network, load_weights
 from snakeclef.workspace import atomic
 

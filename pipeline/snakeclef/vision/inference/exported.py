@@ -17,8 +17,8 @@ from snakeclef.vision.data.datasets import unchecked_views
 from snakeclef.vision.data.views import cut_views
 from snakeclef.vision.distributed import join_world
 from snakeclef.vision.inference.forward import chunks, infer
+from snakeclef.vision.inference.shared_pass import SharedPass, load_pass
 from snakeclef.vision.machine import Machine
-from snakeclef.vision.models.shared_pass import SharedPass, load_pass
 
 FEWER_THAN_WORKERS_REPAY = 16  # photos
 

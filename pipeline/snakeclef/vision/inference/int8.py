@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from snakeclef.vision.inference.shared_pass import SharedPass
 from snakeclef.vision.models.backbones import classifier_layers
-from snakeclef.vision.models.shared_pass import SharedPass
 
 # Without VNNI, x86 adds two products in 16 bits. 2 * 255 * 64 fits, so every CPU gives the same sums.
 LARGEST_WEIGHT = 64

@@ -13,7 +13,7 @@ from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 from onnxscript import opset20
 
 from snakeclef.errors import RunError
-from snakeclef.vision.models.shared_pass import SharedPass
+from snakeclef.vision.inference.shared_pass import SharedPass
 
 OPSET = 20  # the first with Gelu
 
