@@ -19,6 +19,8 @@ from helpers import CPU, ROOT, member_settings, tiny_config, write_locator
 from snakeclef.cli import main
 from snakeclef.deploy.bundle import Bundle
 from snakeclef.deploy.predictor import exported_networks, where_it_looks
+from snakeclef.errors import RunError, Stopped
+from snakeclef.stopping import Stop
 from snakeclef.views import cutting
 from snakeclef.vision.data import views
 from snakeclef.vision.inference.shared_pass import SharedPass
@@ -139,7 +141,10 @@ def test_int8_is_kept_only_where_the_validation_predictions_agree(project, monke
     in_float, model = (snakeclef.load(project.folder / name) for name in "ab")
     folder = project.photo("test", 0).parent
     together = model.identify(folder).set_index("observation_id")["probability"]
+    photos = pd.DataFrame({"location": together.index})
     np.testing.assert_allclose(together, in_float.identify(folder)["probability"], atol=0.05)
+    with pytest.raises(Stopped):  # at a deadline
+        list(exported_networks(model.bundle)[0].runtime.run(folder, photos, ["centre"], None, Stop(0), ""))
     for name in together.index[:3]:  # A photo's result does not depend on the others.
         assert model.identify(folder / name)["probability"][0] == pytest.approx(together[name], abs=1e-6)
 
@@ -172,7 +177,7 @@ def test_a_convnet_maps_where_its_class_is_and_a_wrong_graph_is_refused(tmp_path
     onnx_graph.write_graph(module, pixels[0], list(expected), tmp_path / "model.onnx")
     graph = OnnxRuntime.load(config, tmp_path / "model.onnx")
     graphs.check_graph(graph, pixels, expected, "it")
-    with pytest.raises(snakeclef.errors.RunError, match="differs from torch by 1"):
+    with pytest.raises(RunError, match="differs from torch by 1"):
         graphs.check_graph(graph, pixels, {"outputs": expected["outputs"] / 1.01}, "it")
 
 

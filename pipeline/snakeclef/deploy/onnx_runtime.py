@@ -1,12 +1,13 @@
 """An exported network in ONNX Runtime, on the CPU. `vision/inference/exported.py` has the same calls for torch."""
 
+import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import onnxruntime
@@ -21,12 +22,12 @@ from snakeclef.runtime.host import cores
 from snakeclef.stopping import Stop
 from snakeclef.views.cutting import cut_views, side_to_decode, view_shape, views_or_black
 
-PHOTOS_A_THREAD = 16  # in one chunk
+VIEWS_A_THREAD = 32  # in one chunk
 
 
 @dataclass(frozen=True)
 class OnnxRuntime:
-    """A graph takes one view at a time, so no photo shares an int8 scale with another. Photos run side by side."""
+    """A graph takes one view at a time, so no photo shares an int8 scale with another. Views run side by side."""
 
     config: MemberConfig
     session: onnxruntime.InferenceSession
@@ -35,9 +36,7 @@ class OnnxRuntime:
     @classmethod
     def load(cls, config: MemberConfig, graph: Path) -> Self:
         options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = _threads()
-        # A thread that spins takes the core from one that has a photo of its own.
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        options.intra_op_num_threads = 1  # Threads that each have a view never wait for each other.
         return cls(config, onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"]))
 
     def predict(self, views: np.ndarray, output: str = "") -> np.ndarray:
@@ -52,20 +51,23 @@ class OnnxRuntime:
         """Some rows of `photos` at a time: their outputs [rows, views, ...], and which are unreadable or blank."""
         paths, shape = photos["location"].tolist(), (len(views), *view_shape(self.config))
 
-        def predict_photo(row: int) -> tuple[np.ndarray, bool, bool]:
+        def read(row: int) -> tuple[np.ndarray, bool, bool]:
+            theirs = None if attention is None else attention[row]
+            return views_or_black(partial(read_views, folder / paths[row], self.config, views, theirs), shape)
+
+        def in_time(work: Callable[[Any], Any], item: object) -> Any:
             if stop.is_due():
                 raise Stopped
-            theirs = None if attention is None else attention[row]
-            load = partial(read_views, folder / paths[row], self.config, views, theirs)
-            pixels, failed, blank = views_or_black(load, shape)
-            return self.predict(pixels), failed, blank
+            return work(item)
 
-        size = PHOTOS_A_THREAD * _threads()
+        size = math.ceil(VIEWS_A_THREAD * _threads() / len(views))
         with ThreadPoolExecutor(_threads()) as pool, progress(label, len(paths)) as bar:
             for start in range(0, len(paths), size):
                 rows = list(range(start, min(start + size, len(paths))))
-                outputs, failed, blank = map(np.stack, zip(*pool.map(predict_photo, rows), strict=True))
-                yield rows, outputs, failed, blank
+                pixels, failed, blank = zip(*pool.map(partial(in_time, read), rows), strict=True)
+                outputs = list(pool.map(partial(in_time, self.predict), np.concatenate(pixels)[:, None]))
+                by_photo = np.reshape(outputs, (len(rows), len(views), *outputs[0].shape[1:]))
+                yield rows, by_photo, np.array(failed), np.array(blank)
                 bar.update(len(rows))
 
     def map_of(self, photo: Image.Image, view: str) -> np.ndarray | None:
