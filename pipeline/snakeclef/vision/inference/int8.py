@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from snakeclef.vision.inference.shared_pass import SharedPass
 from snakeclef.vision.models.backbones import classifier_layers
 
-# Without VNNI, x86 adds two products in 16 bits. 2 * 255 * 64 fits, so every CPU gives the same sums.
+# Without VNNI, x86 adds two products in 16 bits. 2 * 255 * 64 fits, so no sum saturates.
 LARGEST_WEIGHT = 64
 FLOAT_SHARE = 0.05  # of the linear layers' work and of their weights
 TINY = 1e-6
