@@ -74,6 +74,6 @@ def _locations(table: Table, locator: Locator) -> pd.Series:
     if (found == AMBIGUOUS).any() and table.labels is not None:  # So do the classes' folders.
         in_class = locator.find(table.labels + "/" + cells, split)
         found = found.mask((found == AMBIGUOUS) & (in_class != ""), in_class)
-    advice = "Write its path from the data folder, or leave a folder out: --set 'data.ignore=[FOLDER]'"
+    advice = "Write its path, or give identify its folder with --photos, or give a run --set 'data.ignore=[FOLDER]'"
     refuse_rows(table.path, cells, found == AMBIGUOUS, f"could be any of several photos. {advice}")
     return found.mask(found == "", as_paths(cells)) if (found == "").any() else found

@@ -32,7 +32,8 @@ def follow_sample(sample: Table, test: pd.DataFrame, tables: Sequence[pd.DataFra
     row, value = next(iter(ids[min(tried, key=np.sum)].items()))
     raise InputError(
         f"{sample.path}, row {row}: {value!r} is not among the test photos. Unpack them and their table, "
-        f"or do without the sample: {flag('data.ignore', [sample.name])}"
+        "or do without the sample: give identify only the photos or their table, or give a run "
+        f"{flag('data.ignore', [sample.name])}"
     )
 
 
@@ -140,7 +141,8 @@ def positive_class(classes: pd.Index, header: str, named: str | None) -> str:
         return str(found[0])
     raise InputError(
         f"The column {header} holds one probability, which could be that of {classes[0]} or of {classes[1]}. "
-        f"Choose: {flag('data.positive_class', classes[1])}, or for score, --positive-class."
+        f"Name the column for its class, or give a run {flag('data.positive_class', classes[1])}, "
+        "or score --positive-class."
     )
 
 
