@@ -131,8 +131,8 @@ def test_training_crops_are_crops_of_the_fully_decoded_photo(tmp_path, kind):
 
 
 def test_a_plain_jpeg_is_decoded_only_down_to_its_crop(monkeypatch):
-    whole, heights, upright = np.asarray(imaging.decode(FILES["plain"])), [], imaging._upright_rgb
-    monkeypatch.setattr(imaging, "_upright_rgb", lambda photo: heights.append(photo.height) or upright(photo))
+    whole, heights, upright = np.asarray(imaging.decode(FILES["plain"])), [], imaging.upright_rgb
+    monkeypatch.setattr(imaging, "upright_rgb", lambda photo: heights.append(photo.height) or upright(photo))
     for bottom in range(1, 158):
         box = slice(0, bottom), slice(3, 200)
         np.testing.assert_array_equal(imaging.decode_crop(FILES["plain"], lambda *_, box=box: box), whole[box])

@@ -64,7 +64,7 @@ def _decode(content: bytes, least_side: int | None) -> Image.Image:
     photo = open_photo(content)
     if least_side:
         photo.draft(None, (least_side, least_side))
-    return _upright_rgb(photo)
+    return upright_rgb(photo)
 
 
 def open_photo(content: bytes) -> ImageFile.ImageFile:
@@ -85,7 +85,7 @@ def open_file(file: IO[bytes]) -> ImageFile.ImageFile:
     raise UnidentifiedImageError("not a photo")
 
 
-def _upright_rgb(photo: Image.Image) -> Image.Image:
+def upright_rgb(photo: Image.Image) -> Image.Image:
     photo.load()
     # Damaged EXIF does not spoil the pixels. Pillow turns them before it rewrites the tags, which can fail.
     with suppress(Exception):
@@ -122,6 +122,12 @@ def _eight_bit_grey(photo: Image.Image) -> Image.Image:
     return Image.fromarray(255 - grey if tags.get(Tag.PhotometricInterpretation) == WHITE_IS_ZERO else grey)
 
 
+def overlay(photo: Image.Image, heat: np.ndarray) -> Image.Image:
+    """The photo in grey, under a heat map. heat: [height, width] of any size, from 0 (blue) to 1 (yellow)."""
+    levels = Image.fromarray((255 * heat).astype(np.uint8)).resize(photo.size, Image.Resampling.BILINEAR)
+    return Image.blend(photo.convert("L").convert("RGB"), ImageOps.colorize(levels, "navy", "yellow", "red"), 0.5)
+
+
 def looks_like_a_photo(path: Path) -> bool:
     """By its first bytes."""
     try:
@@ -147,7 +153,7 @@ def _check(content: bytes) -> Check:
     is_cut = content.startswith(JPEG_START) and photo.fp and content.find(JPEG_END, photo.fp.tell()) < 0
     short_side, (camera, taken) = min(photo.size), _camera_and_time(photo)
     photo.draft(None, (3 * THUMBNAIL_SIDE,) * 2)
-    thumbnail = _upright_rgb(photo).resize((THUMBNAIL_SIDE,) * 2, Image.Resampling.BILINEAR, reducing_gap=4)
+    thumbnail = upright_rgb(photo).resize((THUMBNAIL_SIDE,) * 2, Image.Resampling.BILINEAR, reducing_gap=4)
     digest = hashlib.sha256(content).hexdigest()[:16]
     return Check(digest, short_side, TRUNCATED if is_cut else "", thumbnail.tobytes(), camera, taken)
 

@@ -83,7 +83,7 @@ def _identify(options: argparse.Namespace) -> None:
         name, equals, metadata[name] = field.partition("=")
         if not equals:
             raise InputError(f"--field {field}: write NAME=VALUE, such as habitat=forest.")
-    identifier, until = load(options.model), deadline(began, options.minutes)
+    identifier, until = load(options.model).limited_to(options.species), deadline(began, options.minutes)
     query = identifier.query(options.photos, metadata, options.photo_folder, options.sample)
     if query.form:
         out = options.out or Path("predictions.csv")
@@ -190,6 +190,7 @@ def create_parser() -> argparse.ArgumentParser:
     for name, meaning in USUAL_FIELDS.items():
         identify.add_argument(f"--{name}", help=meaning)
     identify.add_argument("--field", action="append", default=[], metavar="NAME=VALUE", help="any other metadata")
+    identify.add_argument("--species", type=Path, metavar="FILE", help="name only the species of this checklist")
     identify.add_argument("--json", action="store_true", help="print the result as JSON")
     identify.add_argument("--out", type=Path, metavar="FILE", help="for a folder or table (default: predictions.csv)")
     identify.add_argument("--photos", dest="photo_folder", type=Path, metavar="DIR", help="holds a table's photos")

@@ -1,10 +1,11 @@
 """Name the species in new photos with an exported model."""
 
+import dataclasses
+import io
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,11 +14,13 @@ import pandas as pd
 
 from snakeclef.console import some, warn
 from snakeclef.deploy.bundle import Bundle, Calibration
+from snakeclef.deploy.photo_files import as_files
 from snakeclef.errors import InputError
 from snakeclef.scoring.decisions import Rule
 from snakeclef.scoring.ensemble import Ensemble, combine
 from snakeclef.scoring.observations import PARTS, TEST, Observations, Source
 from snakeclef.scoring.open_set import UNKNOWN_PRIOR
+from snakeclef.tables.checklist import as_checklist, read_checklist
 from snakeclef.tables.columns import UNKNOWN
 from snakeclef.tables.queries import Query
 from snakeclef.tables.species import genera
@@ -36,32 +39,42 @@ Writer = Callable[[pd.DataFrame, np.ndarray], None]  # the predictions, and thei
 @dataclass(frozen=True)
 class Identifier:
     bundle: Bundle
+    listed: np.ndarray | None = None  # [classes]: those on the checklist, if there is one
+    _networks: "list[ExportedNetwork]" = dataclasses.field(default_factory=list)  # empty until they are needed
 
     def __repr__(self) -> str:
         return f"<snakeclef model {self.bundle.folder}: {len(self.bundle.classes):,} classes>"
 
     def identify(
         self,
-        *photos: Location | Sequence[Location] | Iterator[Location],
+        *photos: object,
         minutes: float | None = None,
         photo_folder: Location | None = None,
+        species: Location | Iterable[object] | None = None,
         **metadata: object,
     ) -> pd.DataFrame:
         """One observation's photos give its five likeliest classes, with `sure` and the rest in `attrs`.
 
+        A photo is a path, a PIL image, an RGB array or a file's bytes.
         A folder or a test table gives a row for each observation, within `minutes` if there is a limit.
-        `metadata` are fields such as `code="BR"`.
+        `species` is a checklist: a file, or the names. `metadata` are fields such as `code="BR"`.
         """
-        began = time.time()
-        paths = [path for given in photos for path in _listed(given)]
-        if strangers := [type(path).__name__ for path in paths if not isinstance(path, str | os.PathLike)]:
-            raise InputError(f"identify takes the paths of photos, a folder or a CSV. Save the {strangers[0]} first.")
-        query = self.query(list(map(Path, paths)), metadata, photo_folder)
-        if query.form:
-            return self.predict_all(query, deadline(began, minutes))
-        if minutes is not None:
-            raise InputError("minutes is for a folder or a table. One observation's photos are all looked at.")
-        return self.predict_one(query)
+        began, identifier = time.time(), self.limited_to(species)
+        with as_files([photo for given in photos for photo in _as_list(given)]) as paths:
+            query = self.query(paths, metadata, photo_folder)
+            if query.form:
+                return identifier.predict_all(query, deadline(began, minutes))
+            if minutes is not None:
+                raise InputError("minutes is for a folder or a table. One observation's photos are all looked at.")
+            return identifier.predict_one(query)
+
+    def limited_to(self, species: Location | Iterable[object] | None) -> "Identifier":
+        """The same model, with the same loaded networks, naming only the species of a checklist."""
+        if species is None:
+            return self
+        if isinstance(species, str | os.PathLike):
+            return replace(self, listed=read_checklist(Path(species), self.bundle.species))
+        return replace(self, listed=as_checklist(species, self.bundle.species))
 
     def query(
         self,
@@ -83,15 +96,17 @@ class Identifier:
     def predict_one(self, query: Query) -> pd.DataFrame:
         from snakeclef.deploy.predictor import Predictor
 
-        post_processor = PostProcessor.of(self.bundle, query)
+        post_processor = PostProcessor.of(self.bundle, query, self.listed)
         fields = post_processor.observations.priors[TEST].fields
         if unseen := [name for name, field in fields.items() if field.rows(query.photos, name)[0] < 0]:
             warn(f"No training photo had this {some(unseen)}, so it is not used. The model may lack the species.")
-            post_processor = PostProcessor.of(self.bundle, replace(query, photos=query.photos.drop(columns=unseen)))
-        predictor = Predictor(self._networks, query)
+            known = replace(query, photos=query.photos.drop(columns=unseen))
+            post_processor = PostProcessor.of(self.bundle, known, self.listed)
+        predictor = Predictor(self.networks, query)
         predictor.predict_all()
         result = post_processor.combine(predictor.sources())
-        best = np.argsort(-result.probabilities[0], kind="stable")[:CANDIDATES]
+        best = np.argsort(-result.probabilities[0], kind="stable")
+        best = (best if self.listed is None else best[self.listed[best]])[:CANDIDATES]
         candidates = self.bundle.species.loc[best, ["class_id", "name"]].reset_index(drop=True)
         candidates["probability"] = result.probabilities[0, best].astype(float)
         details = post_processor.details(result, predictor).drop(columns=[*candidates, "observation_id"])
@@ -108,7 +123,7 @@ class Identifier:
         self, query: Query, until: float | None = None, write: Writer = lambda predictions, probabilities: None
     ) -> pd.DataFrame:
         """With a deadline, predictions from the metadata alone are written first, so that there always are some."""
-        post_processor, reserve = PostProcessor.of(self.bundle, query), 0.0
+        post_processor, reserve = PostProcessor.of(self.bundle, query, self.listed), 0.0
         for name, field in post_processor.observations.priors[TEST].fields.items():
             values = query.photos[name][field.rows(query.photos, name) < 0]
             if len(unseen := values[values != UNKNOWN].unique()):
@@ -116,23 +131,23 @@ class Identifier:
         if until:
             began = time.time()
             unseeing = post_processor.combine([])
-            write(predictions := post_processor.details(unseeing, None), unseeing.probabilities)
+            write(predictions := post_processor.details(unseeing, None), post_processor.to_submit(unseeing))
             del unseeing
             # Predicting from logits takes longer.
             reserve = EXIT_SECONDS + (2 + len(self.bundle.networks)) * (time.time() - began)
-            if until - reserve - time.time() < (0 if "_networks" in vars(self) else IMPORT_SECONDS):
+            if until - reserve - time.time() < (0 if self._networks else IMPORT_SECONDS):
                 warn("There was no time to look at any photo, so the predictions come from the metadata alone.")
                 return predictions
         from snakeclef.deploy.predictor import Predictor
 
-        predictor = Predictor(self._networks, query, until - reserve if until else float("inf"))
+        predictor = Predictor(self.networks, query, until - reserve if until else float("inf"))
 
         def predict() -> tuple[pd.DataFrame, Ensemble]:
             result = post_processor.combine(predictor.sources())
             predictions = post_processor.details(result, predictor)
             # The threshold was chosen for the whole ensemble.
             predictions["sure"] &= predictions["observation_id"].map(predictor.seen_whole())
-            write(predictions, result.probabilities)
+            write(predictions, post_processor.to_submit(result))
             return predictions, result
 
         if until:
@@ -150,14 +165,18 @@ class Identifier:
             warn(f"{blind:,} observations are predicted from their metadata alone.")
         return predictions
 
-    @cached_property
-    def _networks(self) -> "list[ExportedNetwork]":
+    @property
+    def networks(self) -> "list[ExportedNetwork]":
         from snakeclef.deploy.predictor import exported_networks
 
-        return exported_networks(self.bundle)
+        if not self._networks:
+            self._networks.extend(exported_networks(self.bundle))
+        return self._networks
 
 
-def _listed(given: object) -> list[Any]:
+def _as_list(given: object) -> list[Any]:
+    if isinstance(given, io.IOBase):  # An open file iterates over its lines.
+        return [given]
     return list(given) if isinstance(given, list | tuple | set | Iterator | pd.Series) else [given]
 
 
@@ -182,29 +201,42 @@ class PostProcessor:
     calibration: Calibration
     observations: Observations
     rule: Rule
+    listed: np.ndarray | None  # [classes]
 
     @classmethod
-    def of(cls, bundle: Bundle, query: Query) -> "PostProcessor":
+    def of(cls, bundle: Bundle, query: Query, listed: np.ndarray | None = None) -> "PostProcessor":
         calibration = bundle.calibration(query.photos.columns)
         photos = query.photos.assign(file_path=np.arange(len(query.photos)), fold=TEST, label=-1)
         observations = Observations(photos, [], {TEST: bundle.prior(calibration.fields)})
         # The objective scores a test set as a whole. Any other photo gets its own likeliest class.
-        return cls(bundle, calibration, observations, bundle.rule if query.is_table else Rule("accuracy"))
+        return cls(bundle, calibration, observations, bundle.rule if query.is_table else Rule("accuracy"), listed)
 
     def combine(self, sources: list[Source]) -> Ensemble:
         observations = replace(self.observations, sources=sources)
         return combine(observations, [self.calibration.decisions] * (PARTS + 1), self.rule)
 
+    def to_submit(self, result: Ensemble) -> np.ndarray:
+        """[observations, classes]. A submission's probabilities sum to 1, also over a checklist."""
+        if self.listed is None:
+            return result.probabilities
+        kept = result.probabilities * self.listed
+        return np.asarray(kept / kept.sum(1, keepdims=True))
+
     def details(self, result: Ensemble, predictor: "Predictor | None") -> pd.DataFrame:
+        """A checklist raises no probability: that would make a photo of a species that it lacks look certain."""
         table, species, venomous = result.table, self.bundle.species, self.bundle.venomous
-        details = species.loc[table["prediction"], ["class_id", "name"]].reset_index(drop=True)
+        listed = np.ones(len(species), bool) if self.listed is None else self.listed
+        predicted = table["prediction"].to_numpy(copy=True)
+        replaced = ~listed[predicted]
+        predicted[replaced] = (result.probabilities[replaced] * listed).argmax(1)
+        details = species.loc[predicted, ["class_id", "name"]].reset_index(drop=True)
         details.insert(0, "observation_id", table["observation_id"])
-        details["probability"] = table["confidence"].astype(float)
+        details["probability"] = result.probabilities[table.index, predicted].astype(float)
         familiar, unknown = self._familiarity(table["observation_id"], predictor)
-        details["sure"] = (table["confidence"] >= (self.calibration.sure_from or np.inf)) & familiar
+        details["sure"] = (table["confidence"] >= (self.calibration.sure_from or np.inf)) & familiar & ~replaced
         layout = self.bundle.description["report"]["data"]["layout"]
         if (genus := genera(species["name"], known_binomials=layout.startswith("SnakeCLEF"))) is not None:
-            membership = pd.get_dummies(genus, dtype=np.float32)
+            membership = pd.get_dummies(genus, dtype=np.float32).mul(listed, axis=0)
             by_genus = result.probabilities @ membership.to_numpy()
             details["genus"] = membership.columns[by_genus.argmax(1)]
             details["genus_probability"] = by_genus.max(1).clip(max=1).astype(float)
@@ -216,7 +248,10 @@ class PostProcessor:
                 chance = np.maximum(chance, unplaced.probabilities @ venomous.astype(np.float32))
             # A species that the model does not know may be a dangerous one.
             details["medically_important"] = (unknown + (1 - unknown) * chance).clip(max=1)
-        return details.assign(members=table["members"], familiar=familiar, unknown_probability=unknown)
+        details = details.assign(members=table["members"], familiar=familiar, unknown_probability=unknown)
+        if self.listed is not None:
+            details["unlisted_probability"] = (result.probabilities @ ~listed).clip(max=1).astype(float)
+        return details
 
     def _familiarity(self, observation_ids: pd.Series, predictor: "Predictor | None") -> tuple[np.ndarray, np.ndarray]:
         """[observations]: whether each is familiar, and its chance of an unknown species."""

@@ -1,13 +1,16 @@
 """What `identify` prints and writes."""
 
 import json
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from snakeclef.artifacts import file_digest
 from snakeclef.console import say
+from snakeclef.deploy.bundle import Bundle
 from snakeclef.deploy.identify import Identifier
 from snakeclef.errors import InputError
 from snakeclef.tables.queries import Query
@@ -19,26 +22,43 @@ ALARM = 0.5
 
 def print_candidates(identifier: Identifier, query: Query, as_json: bool) -> None:
     candidates = identifier.predict_one(query)
-    facts = candidates.attrs
+    facts = as_object(candidates)
     if as_json:
-        return say(json.dumps({"candidates": candidates.to_dict("records"), **facts}))
-    if identifier.bundle.open_set and not facts["familiar"]:
+        return say(json.dumps(facts))
+    rows = [
+        f"{percent(probability):>9}  {name}" + (f" (class {class_id})" if name != class_id else "")
+        for class_id, name, probability in candidates.itertuples(index=False)
+    ]
+    return say("\n".join([*doubts(facts, identifier.bundle), *rows, *notes(facts), facts["caution"]]))
+
+
+def as_object(candidates: pd.DataFrame) -> dict[str, Any]:
+    """What `--json` prints."""
+    return {"candidates": candidates.to_dict("records"), **{str(key): fact for key, fact in candidates.attrs.items()}}
+
+
+def doubts(facts: Mapping[str, Any], bundle: Bundle) -> Iterator[str]:
+    """What to read before the candidates. Nothing for a sure prediction."""
+    if facts.get("unlisted_probability", 0) > facts["candidates"][0]["probability"]:
+        yield f"This may be a species that is not on the checklist ({percent(facts['unlisted_probability'])})."
+    if bundle.open_set and not facts["familiar"]:
         known = facts["known_species"]
-        say(f"Unfamiliar: this may be none of the {known:,} species that the model knows. If it is one of them:")
+        yield f"Unfamiliar: this may be none of the {known:,} species that the model knows. If it is one of them:"
     elif not facts["sure"] and "genus" in facts:
-        genus = f"{facts['genus']} ({_percent(facts['genus_probability'])})"
-        say(f"Not sure of the species. The likeliest genus is {genus}.")
+        genus = f"{facts['genus']} ({percent(facts['genus_probability'])})"
+        yield f"Not sure of the species. The likeliest genus is {genus}."
     elif not facts["sure"]:
-        say("Not sure of the species.")
-    for class_id, name, probability in candidates.itertuples(index=False):
-        say(f"{_percent(probability):>9}  {name}" + (f" (class {class_id})" if name != class_id else ""))
+        yield "Not sure of the species."
+
+
+def notes(facts: Mapping[str, Any]) -> Iterator[str]:
+    """What to read after them."""
     if not facts["calibrated"]:
-        say("These probabilities are not calibrated: the model was not tuned on validation photos.")
+        yield "These probabilities are not calibrated: the model was not tuned on validation photos."
     if facts.get("medically_important", 0) > ALARM:
-        say(f"Chance of a medically important or unknown species: {_percent(facts['medically_important'])}")
+        yield f"Chance of a medically important or unknown species: {percent(facts['medically_important'])}"
     elif "medically_important" in facts:  # The line may raise the alarm and never lower it, so it has no number.
-        say("A medically important species is not ruled out.")
-    return say(str(facts["caution"]))
+        yield "A medically important species is not ruled out."
 
 
 def write_predictions(
@@ -75,6 +95,6 @@ def write_predictions(
     say(json.dumps(facts) if as_json else text.format(**facts))
 
 
-def _percent(probability: float) -> str:
+def percent(probability: float) -> str:
     """Never 0% or 100%, which no model knows."""
     return "under 1%" if probability < 0.01 else "over 99%" if probability > 0.99 else f"{probability:.0%}"
