@@ -124,7 +124,7 @@ def _eight_bit_grey(photo: Image.Image) -> Image.Image:
 
 def overlay(photo: Image.Image, heat: np.ndarray) -> Image.Image:
     """The photo in grey, under a heat map. heat: [height, width] of any size, from 0 (blue) to 1 (yellow)."""
-    levels = Image.fromarray((255 * heat).astype(np.uint8)).resize(photo.size, Image.Resampling.BILINEAR)
+    levels = Image.fromarray((255 * heat.clip(0, 1)).astype(np.uint8)).resize(photo.size, Image.Resampling.BILINEAR)
     return Image.blend(photo.convert("L").convert("RGB"), ImageOps.colorize(levels, "navy", "yellow", "red"), 0.5)
 
 

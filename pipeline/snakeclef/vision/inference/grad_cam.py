@@ -5,11 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 import torch.nn.functional as F
-from PIL import Image, ImageDraw, ImageFont, ImageOps
+from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
 from snakeclef.config.member import ModelConfig
 from snakeclef.errors import InputError
+from snakeclef.imaging import overlay
 from snakeclef.views.pooling import PooledLogits
 from snakeclef.vision.models.network import Network
 from snakeclef.vision.pim.network import PimNetwork
@@ -81,9 +82,7 @@ def _unit_range(heat: np.ndarray) -> np.ndarray:
 
 def draw_sheet(pixels: np.ndarray, explanation: Explanation, title: str) -> Image.Image:
     photo = Image.fromarray(pixels).resize((TILE, TILE), Image.Resampling.BICUBIC)
-    heat = Image.fromarray((255 * explanation.heat).astype(np.uint8)).resize(photo.size, Image.Resampling.BILINEAR)
-    grey, coloured = photo.convert("L").convert("RGB"), ImageOps.colorize(heat, "navy", "yellow", "red")
-    tiles = {"what the model sees": photo, "Grad-CAM": Image.blend(grey, coloured, 0.5)}
+    tiles = {"what the model sees": photo, "Grad-CAM": overlay(photo, explanation.heat)}
     for number, kept in enumerate(explanation.kept, 1):
         mask = Image.fromarray(kept).resize(photo.size, Image.Resampling.NEAREST)
         dimmed = photo.point(lambda value: int(DIMMED * value))
