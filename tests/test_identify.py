@@ -14,10 +14,15 @@ from PIL import ExifTags, Image
 import snakeclef
 from helpers import TINY_RECIPE, Project, as_2023, photos, read_text_table
 from snakeclef.cli import main
+from snakeclef.deploy.photo_files import as_files
 from snakeclef.errors import InputError
 from snakeclef.tables.checklist import read_checklist
 from snakeclef.tables.layouts.snakeclef import TEST_2023
 
+WHERE_AND_WHEN = {
+    ExifTags.IFD.GPSInfo: {ExifTags.GPS.GPSLatitude: (10, 30, 0)},
+    ExifTags.IFD.Exif: {ExifTags.Base.DateTimeOriginal: "2021:07:14 09:30:00"},
+}
 SPECIES = pd.DataFrame(
     {"class_id": list("01234"), "name": ["Natrix natrix", "Vipera berus", "Naja naja", "012.Kirtlands_Snake", "Boa"]}
 )
@@ -72,6 +77,15 @@ def test_a_photo_in_memory_gives_what_its_file_gives(toy, tmp_path, monkeypatch)
     assert not model.identify(edited).equals(expected)
     loaded.resize((900, 600)).save(path)  # It is decoded at a reduced size.
     assert_same(model.identify(Image.open(path)), model.identify(path))
+
+
+def test_a_loaded_image_keeps_its_place_and_time():
+    (photo := Image.new("RGB", (9, 6))).getexif().update({ExifTags.Base.Orientation: 6} | WHERE_AND_WHEN)
+    photo.save(jpeg := io.BytesIO(), "JPEG", exif=photo.getexif())
+    (loaded := Image.open(jpeg)).load()
+    with as_files([loaded]) as (path,), Image.open(path) as stored:
+        assert (stored.size, ExifTags.Base.Orientation in stored.getexif()) == ((6, 9), False)
+        assert {part: stored.getexif().get_ifd(part) for part in WHERE_AND_WHEN} == WHERE_AND_WHEN
 
 
 def test_what_is_no_photo_is_refused(toy):

@@ -7,6 +7,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -92,6 +93,15 @@ def _identify(options: argparse.Namespace) -> None:
         raise InputError("--out and --minutes are for a folder or a table. One observation's prediction is printed.")
     else:
         print_candidates(identifier, query, options.json)
+
+
+def _serve(options: argparse.Namespace) -> None:
+    if not find_spec("gradio"):
+        raise InputError("serve needs Gradio. In snakeclef's folder, run: pip install '.[serve]'")
+    from snakeclef.api import load
+    from snakeclef.deploy.web.server import serve
+
+    serve(load(options.model).limited_to(options.species), options.host, options.port)
 
 
 def _status(options: argparse.Namespace) -> int:
@@ -197,6 +207,13 @@ def create_parser() -> argparse.ArgumentParser:
     identify.add_argument("--sample", type=Path, metavar="FILE", help="a sample submission (default: one nearby)")
     identify.add_argument("--minutes", type=float, metavar="N", help="finish a folder or table within this time")
     identify.set_defaults(action=_identify)
+
+    serve = commands.add_parser("serve", help="serve a web page that names the species, with an exported model")
+    serve.add_argument("model", type=Path, metavar="MODEL", help="an exported folder")
+    serve.add_argument("--species", type=Path, metavar="FILE", help="name only the species of this checklist")
+    serve.add_argument("--host", default="127.0.0.1", help="0.0.0.0 lets the network in (default: this computer only)")
+    serve.add_argument("--port", type=int, default=7860, help="0 takes a free one (default: 7860)")
+    serve.set_defaults(action=_serve)
 
     explain = commands.add_parser("explain", help="draw where a trained model looks")
     explain.add_argument("model", type=Path, metavar="MODEL", help="an exported folder, or one in runs/models")

@@ -1,0 +1,1 @@
+"""`snakeclef serve`: a page and HTTP calls for an exported model."""
