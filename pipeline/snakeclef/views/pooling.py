@@ -14,7 +14,8 @@ EVERY_ROW = slice(None)
 
 def finite_half(logits: np.ndarray, name: str) -> np.ndarray:
     if not np.isfinite(logits := logits.astype(np.float16)).all():
-        raise RunError(f"{name} gives logits that are not finite. Try --set hardware.precision=fp32.")
+        advice = "Give a run --set hardware.precision=fp32, or keep identify on the CPU with CUDA_VISIBLE_DEVICES=-1."
+        raise RunError(f"{name} gives logits that are not finite. {advice}")
     return logits
 
 
