@@ -1,3 +1,4 @@
+import os
 import shutil
 
 import pandas as pd
@@ -7,7 +8,7 @@ from PIL import Image
 from helpers import as_2023, photos
 from snakeclef.pipeline import Pipeline
 from snakeclef.runtime.context import open_context
-from snakeclef.tables.extra import _join_classes
+from snakeclef.tables.class_join import join_classes
 
 
 def added(project, path, *settings):
@@ -97,7 +98,83 @@ def test_bad_extra_data_stops_the_run_before_training(project):
         ("2", "Vipera berus", ["1", "2"], "2"),
         ("naja_naja", "naja_naja", ["Boa imperator", "002.Naja naja"], "2"),
         ("x", "Naja naja", ["Naja naja", "Naja naja"], ""),
+        ("2", "Naja naja", ["Naja naja", "Naja naja"], "2"),
+        ("-1", "-1", ["1", "2"], ""),
+        ("02", "02", ["1", "2"], "2"),
     ],
 )
 def test_classes_join_by_name_before_id(label, name, our_names, expected):
-    assert _join_classes(pd.Series([label]), pd.Series([name]), pd.Series(our_names, ["1", "2"])).item() == expected
+    assert join_classes(pd.Series([name], [label]), pd.Series(our_names, ["1", "2"])).item() == expected
+
+
+def listed(folder, **columns):
+    """A table beside a photo for each of its rows."""
+    table = pd.DataFrame(columns)
+    photos(folder, names := [f"{folder.name}-{row}.jpg" for row in table.index])
+    table.assign(file_path=names).to_csv(folder / "list.csv", index=False)
+    return folder / "list.csv"
+
+
+@pytest.mark.parametrize("header", ["binomial_name", "scientificName", "name"])
+def test_a_column_of_names_overrules_the_ids_on_both_sides(own, header):
+    listed(own.data, class_id=[0, 1] * 4, species=["adder", "boa"] * 4)
+    more = listed(own.folder / "more", class_id=[0, 1, 2] * 2, **{header: ["Boa", "krait", "Adder"] * 2})
+    assert added(own, more).labelled["class_id"].tolist() == ["1", "0"] * 2
+
+
+def test_numbered_folders_in_that_of_one_species_are_no_class_ids(project):
+    ids, name = species(project).index, species(project).iloc[2]
+    photos(project.folder / name, [f"{ids[0]}/a.jpg", f"{ids[1]}/b.jpg"])
+    assert added(project, project.folder / name).labelled["class_id"].tolist() == [ids[2]] * 2
+
+
+def test_an_observation_goes_with_its_copy_and_with_the_tests_id(project):
+    ids = ["copied", "copied", project.table("test")["observation_id"][0], "copied again", "new"]
+    more = listed(project.folder / "more", observation_id=ids, species=species(project).iloc[0])
+    shutil.copy(project.photo("train", 0), more.with_name("more-0.jpg"))
+    shutil.copy(more.with_name("more-2.jpg"), more.with_name("more-3.jpg"))
+    assert added(project, more).labelled["location"].tolist() == [str(more.with_name("more-4.jpg"))]
+
+
+def test_observation_ids_that_recur_by_chance_leave_nothing_else_out(own):
+    listed(own.data, observation_id=range(8), label=["adder", "boa"] * 4)
+    more = listed(own.folder / "more", observation_id=range(4), label=["boa", "adder", "boa", "boa"])
+    assert len(added(own, more).labelled) == 3
+
+
+def test_a_photo_with_two_labels_has_none_and_a_table_chooses_among_folders(own):
+    photos(own.data, [f"{name}/{number}.jpg" for name in ("adder", "boa") for number in range(4)])
+    photos(one := own.folder / "one", ["adder/a.jpg", "boa/b.jpg", "loose.jpg"])
+    photos(two := own.folder / "two", ["adder/c.jpg", "boa/unlisted.jpg"])
+    Image.open(one / "adder/a.jpg").save(two / "boa/d.jpg", quality=90)
+    (two / "chosen.csv").write_text("file\nadder/c.jpg\nboa/d.jpg\n")
+    found = added(own, one, f"extra.two.path={two / 'chosen.csv'}")
+    assert found.labelled["location"].tolist() == [str(one / "boa/b.jpg"), str(two / "adder/c.jpg")]
+    assert "1 with two labels" in (line := found.describe(0)[0])
+    assert "1 without a label" in line
+
+
+def test_a_source_may_be_linked_into_the_data_or_lie_above_it(own):
+    photos(own.data, [f"{name}/{number}.jpg" for name in ("adder", "boa") for number in range(4)])
+    photos(own.folder, ["adder/x.jpg", "adder/y.jpg", "boa/z.jpg"])
+    assert len(added(own, own.folder).labelled) == 3
+    os.renames(own.folder / "adder", own.folder / "elsewhere/adder")
+    (own.data / "web").symlink_to(own.folder / "elsewhere")
+    assert added(own, own.data / "web").labelled["class_id"].tolist() == ["adder"] * 2
+
+
+def test_a_named_layout_inside_the_data_is_not_taken_for_it(project):
+    names = species(project)[:2]
+    shutil.move(project.data, project.folder / "2022")
+    photos(project.data, [f"{name}/{number}.jpg" for name in names for number in range(4)])
+    shutil.move(project.folder / "2022", project.data)
+    assert set(added(project, project.data / "2022").labelled["class_id"]) == set(names)
+
+
+@pytest.mark.parametrize("setting", ["pseudo_labels.photos", "extra.more.path"])
+def test_the_test_is_not_taken_out_of_the_data(own, setting):
+    photos(
+        own.data, ["test/x.jpg", *(f"train/{name}/{number}.jpg" for name in ("adder", "boa") for number in range(4))]
+    )
+    flags = "--set", "pseudo_labels.rounds=1", f"{setting}={own.data / 'test'}"
+    assert "seems to be the data's test" in own.refusal("prepare", *flags)

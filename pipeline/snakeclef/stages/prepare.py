@@ -18,7 +18,7 @@ from snakeclef.scoring.decisions import Rule
 from snakeclef.tables.audit import audit, describe, list_problems, refuse_too_many_bad_photos
 from snakeclef.tables.data_folder import PATHS_TRIED
 from snakeclef.tables.dataset import Dataset, table_digest
-from snakeclef.tables.extra import AddedPhotos
+from snakeclef.tables.extra import AddedPhotos, added_paths
 from snakeclef.tables.fields import choose_fields
 from snakeclef.tables.layouts import read_dataset
 from snakeclef.tables.photo_checks import with_checks, without_checks
@@ -43,8 +43,7 @@ class PrepareStage:
     def names(self) -> DataNames:
         recipe = self.recipe
         others = [member.scores for member in recipe.members.values() if isinstance(member, ExternalMember)]
-        others += filter(None, [recipe.folds.file, recipe.pseudo_labels.photos])
-        others += [extra.path for extra in recipe.extra.values()]
+        others += filter(None, [recipe.folds.file, *added_paths(recipe, self.folder)])
         listed = read_dataset(self.folder, recipe.data, bool(recipe.trained_members), others)
         form = form_for(listed, recipe.decisions.objective, recipe.data.positive_class)
         return DataNames(self.workspace, replace(listed, submission=form))

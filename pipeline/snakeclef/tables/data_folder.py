@@ -2,8 +2,8 @@
 
 import os
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
@@ -66,6 +66,13 @@ class Survey:
     def table(self, name: str) -> Path | None:
         return next((file for file in self.files if file.name.lower() == name.lower()), None)
 
+    def without(self, names: Collection[str]) -> "Survey":
+        """names: files and folders, as paths from the folder."""
+        named = [self.folder / name for name in names]
+        lists = self.folders, self.files
+        folders, files = ([path for path in paths if not any(map(path.is_relative_to, named))] for paths in lists)
+        return replace(self, folders=folders, files=files)
+
     def unpack_hint(self) -> str:
         archive = next((file.name for file in self.files if file.suffix.lower() in ARCHIVES), None)
         return f"Unpack {archive} first." if archive else "Finish the download, or name its folder with --data."
@@ -102,6 +109,21 @@ def survey(folder: Path) -> Survey:
         return len(path.parts), path
 
     return Survey(folder, sorted(folders, key=nearest), sorted(files, key=nearest))
+
+
+def names_inside(folder: Path, paths: Iterable[Path]) -> list[str]:
+    """Those of the paths that lie in the folder, as paths from it. A link lies where it is, and where it leads."""
+    names = []
+    for path in paths:
+        for form in (Path(os.path.abspath(path)), path.resolve()):
+            above = [parent for parent in form.parents if parent.resolve() == folder.resolve()]
+            names += [form.relative_to(parent).as_posix() for parent in above[:1]]
+    return list(dict.fromkeys(names))
+
+
+def outside(paths: list[str], named: Collection[str]) -> list[str]:
+    folders = tuple(f"{name}/" for name in named)
+    return [path for path in paths if path not in named and not path.startswith(folders)] if named else paths
 
 
 def list_photos(folder: Path) -> list[str]:

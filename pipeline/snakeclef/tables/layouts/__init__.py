@@ -1,6 +1,6 @@
 """The choice between the readers of a data folder. Each gives a `Dataset`, and a sample submission rules them all."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from snakeclef.console import flag
 from snakeclef.errors import InputError
 from snakeclef.tables.columns import as_ids, places
 from snakeclef.tables.csv_reader import find_headers
-from snakeclef.tables.data_folder import Survey, list_files, survey
+from snakeclef.tables.data_folder import Survey, list_files, names_inside, outside, survey
 from snakeclef.tables.dataset import Dataset, refuse_near_twins
 from snakeclef.tables.download import Download
 from snakeclef.tables.headers import LABEL_HEADERS
@@ -30,26 +30,21 @@ GENERAL_SETTINGS = {
 
 def read_dataset(folder: Path, settings: DataConfig, needs_photos: bool = True, others: Sequence[Path] = ()) -> Dataset:
     """`others`: files and folders that other settings name, which are no part of the data even if they lie in it."""
-    found = survey(folder)
+    found = survey(folder).without(names_inside(folder, others))
     venom = settings.venom or found.table(VENOM)
     named = dict.fromkeys(others, "named in the recipe") | {venom: "the venom list", settings.costs: "the costs"}
-    here = folder.resolve()
-    uses = {
-        at.relative_to(here).as_posix(): named[path]
-        for path in named
-        if path and here in (at := path.resolve()).parents
-    }
+    uses = {name: use for path, use in named.items() if path for name in names_inside(folder, [path])}
 
     if dataset := read_named_layout(found, settings, needs_photos):
         uses |= dataset.files
         files = [path.relative_to(folder).as_posix() for path in found.files if path.suffix.lower() in (".csv", ".tsv")]
-        files = _outside(files, uses)
+        files = outside(files, uses)
         photos = sorted(dataset.photos["location"].unique().tolist()) if files else []
         download, tests = Download(folder, photos, files, settings).without_ignored(), [_own_ids(dataset)]
         _refuse_other_labels(download, dataset)
     else:
         photos, files = list_files(folder)
-        download = Download(folder, _outside(photos, uses), _outside(files, uses), settings).without_ignored()
+        download = Download(folder, outside(photos, uses), outside(files, uses), settings).without_ignored()
         if not download.photos and (needs_photos or all(table.photos is None for table in download.tables)):
             raise InputError(f"{folder} holds no photos. {found.unpack_hint()}")
         dataset, tests = read_general(download)
@@ -85,11 +80,6 @@ def read_named_layout(found: Survey, settings: DataConfig, needs_photos: bool) -
             f"{found.folder} is {dataset.layout}, whose reader has no use for data.{ignored[0]}. Unset it."
         )
     return dataset
-
-
-def _outside(paths: list[str], named: Collection[str]) -> list[str]:
-    folders = tuple(f"{name}/" for name in named)
-    return [path for path in paths if path not in named and not path.startswith(folders)] if named else paths
 
 
 def _own_ids(dataset: Dataset) -> pd.DataFrame:

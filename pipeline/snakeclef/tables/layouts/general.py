@@ -21,6 +21,8 @@ from snakeclef.tables.metadata import is_known_code
 from snakeclef.tables.photo_rows import read_rows
 from snakeclef.tables.table_files import Table
 
+BY_FOLDERS = "a folder for each class"
+
 
 def read_general(download: Download) -> tuple[Dataset, list[pd.DataFrame]]:
     """Also the test tables' own cells, by observation id, for a sample submission to refer to."""
@@ -41,7 +43,7 @@ def read_general(download: Download) -> tuple[Dataset, list[pd.DataFrame]]:
     if FOLDERS in parts:
         path, label = rows.loc[rows["split"] != "test", ["location", "label"]].iloc[0]
         download.uses["the photos' paths"] = f"labels, such as {label} for {path}"
-    layout = "a folder for each class" if FOLDERS in parts else "tables beside photos"
+    layout = BY_FOLDERS if FOLDERS in parts else "tables beside photos"
     dataset = with_samples_labels(download, by_photo(download.folder, layout, rows, notes))
     test = dataset.test.drop_duplicates("location").set_index("location")["observation_id"]
     tests = []
