@@ -12,7 +12,7 @@ from PIL import Image
 from sklearn.metrics import f1_score
 from tensorboardX.proto.event_pb2 import Event
 
-from helpers import member_settings, write_locator
+from helpers import member_settings, photos, write_locator
 from snakeclef.cli import main
 from snakeclef.scoring.metrics import bootstrap
 from snakeclef.vision.training import feature_cache, fine_tune
@@ -94,6 +94,13 @@ def test_only_runs_of_one_split_share_a_table(project, probe):
     assert f" {(every_fold['fold'] == 0).sum()} validation observations" in output.splitlines()[0]
     assert "Do not compare" in output
     assert tables(compare(project, "1", "3")) == [{1, 3}]
+
+
+def test_extra_data_is_a_setting_that_differs(project, probe):
+    photos(more := project.folder / project.table("train")["binomial_name"][0], ["a.jpg"])
+    for settings in ([], [f"extra.more.path={more}"]):
+        project.run("run", *probe, "members.tiny.folds=[0]", *settings)
+    assert set(re.findall(r"extra\.\S+=.", compare(project))) == {'extra.more.path="', "extra.more.path=n"}
 
 
 def test_a_runs_time_includes_the_features_and_models_that_it_reused(project, probe, monkeypatch):

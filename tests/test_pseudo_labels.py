@@ -84,8 +84,10 @@ def test_rounds_are_cached_and_redone_with_their_teachers(probe):
     assert output.count("Trained") == output.count("Trained tiny (fold 0, round 1)") * 2 == 2
     assert "tiny (fold 1, round 2): not made" in probe.run("status", *ROUNDS)
     assert probe.run("run", *ROUNDS).count("Trained") == 2
+    probe.run("train")  # Now only the report knows of the rounds.
     probe.run("clean", "--unused")
     probe.files("targets.parquet")[0].write_bytes(b"cut off")
+    assert "targets are to be made again" in probe.run("status", *ROUNDS)
     assert "Trained" not in probe.run("run", *ROUNDS)
     assert probe.run("run", *ROUNDS, "--redo", "tiny").count("Trained") == 6
     probe.run("clean", "--all")
@@ -141,6 +143,7 @@ def test_a_distilled_member_sees_no_test_photo_and_is_exported_alone(probe):
     alone = pd.read_csv(probe.folder / "out/submissions/tiny-student.csv", dtype=str)
     assert named["class_id"].astype(str).tolist() == alone["class_id"].tolist()
     assert list(probe.report()["decisions"]["weights"]) == ["tiny", "student"]
+    assert "Trained" not in probe.run("run", "--set", "priors.fields=[]")
 
 
 def test_settings_that_could_not_work_are_refused(probe):

@@ -114,7 +114,7 @@ class Pipeline:
         outputs = {
             "prepare": [self.prepare.output],
             "folds": [] if context.recipe.folds.file else [self.folds.output],
-            "train": [*(output for job in self.train.jobs for output in job.outputs.values()), *taught.values()],
+            "train": [*self.train.outputs, *taught.values()],
             "predict": [job.scores for job in self.jobs],
             "priors": [self.priors.output],
             "ensemble": [self.ensemble.output],

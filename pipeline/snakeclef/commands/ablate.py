@@ -47,7 +47,7 @@ def ablate(open_with: Callable[[Sequence[str]], Context], variations: Sequence[s
 
     context, data_name = contexts[""], pipelines[""].prepare.names.name
     path = context.workspace.submissions / f"{context.name}-ablations.json"
-    outputs = [output for run in runs.values() for job in run.jobs for output in job.outputs.values()]
+    outputs = [output for pipeline in pipelines.values() for output in pipeline.train.outputs]
     folders = {output.folder.relative_to(context.workspace.root).as_posix() for output in outputs}
     facts = {"format": FORMAT, "synthetic": context.is_synthetic, "observations": count, "tables": tables}
     if path.exists() and (earlier := _data_name(path)) != data_name:

@@ -10,13 +10,15 @@ from typing import Any
 import pandas as pd
 
 from snakeclef.commands.ablate import against_first, gain_text
-from snakeclef.config.recipe import Recipe
+from snakeclef.config.recipe import LayoutConfig, Recipe
 from snakeclef.console import duration, say, some, warn
 from snakeclef.errors import InputError
 from snakeclef.reporting.experiments import VALIDATION, Experiment, keep_results, read_experiments
 from snakeclef.scoring.metrics import class_scores
 from snakeclef.tables.scores import read_small_table
 from snakeclef.workspace import Workspace
+
+EXTRA_DEFAULTS = LayoutConfig().model_dump(mode="json")
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,11 @@ class Run(Experiment):
         members = {
             name: one for name, one in settings["members"].items() if name not in self.record["members_left_out"]
         }
-        return {"members": sorted(members)} | _flat(settings | {"members": members})
+        extra = {
+            name: {key: value for key, value in one.items() if value != EXTRA_DEFAULTS.get(key)}
+            for name, one in settings.get("extra", {}).items()
+        }
+        return {"members": sorted(members)} | _flat(settings | {"members": members, "extra": extra})
 
 
 def compare(workspace: Workspace, numbers: Sequence[int] = ()) -> None:
@@ -128,11 +134,15 @@ def _row(run: Run, scores: dict[str, Any], best: Run) -> dict[str, str]:
 
 def _differences(run: Run, other: Run) -> list[str]:
     """The settings of a member that only one of them has are left out."""
-    return [key for key, value in run.settings.items() if other.settings.get(key, value) != value]
+    ours, theirs = run.settings, other.settings
+    keys = [key for key in ours | theirs if (key in ours and key in theirs) or key.startswith("extra.")]
+    return [key for key in keys if ours.get(key) != theirs.get(key)]
 
 
 def _as_flags(run: Run, keys: list[str]) -> str:
-    return " ".join(f"{key}={json.dumps(run.settings[key], ensure_ascii=False, separators=(',', ':'))}" for key in keys)
+    return " ".join(
+        f"{key}={json.dumps(run.settings.get(key), ensure_ascii=False, separators=(',', ':'))}" for key in keys
+    )
 
 
 def _flat(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:

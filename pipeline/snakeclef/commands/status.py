@@ -52,5 +52,7 @@ def _job_state(job: FoldJob, stage: str) -> str:
         return "fine-tuned, and its classifier is yet to be retrained"
     if stage == "train" and job.pending_steps() and (metrics := job.metrics()):
         return f"begun, last seen at epoch {metrics[-1]['epoch']:.1f} of {job.config.training.epochs}"
+    if stage == "train" and not job.pending_steps() and not job.is_trained():
+        return "trained, and its teacher's targets are to be made again"
     state = job.result_of(stage).state()
     return f"out of date: the code has changed. Kept; --redo {stage} renews" if state == "code changed" else state

@@ -60,12 +60,18 @@ def report(run: ReportInputs, species_file: str) -> tuple[dict[str, Any], pd.Dat
         "analysis": _analysis(run, scored, photos, species) | {"species_file": species_file} if len(scored) else None,
         "seconds": _seconds(run.outputs),
         "models": [_model(job) for job in run.jobs],
+        "training_folders": _training_folders(run),
         "members_left_out": run.left_out,
         "data": json.loads(run.outputs["prepare"][0].files[0].read_bytes()),
         "settings": run.recipe.model_dump(mode="json"),
         "species": json.loads(species.reset_index().to_json(orient="records")),
     }
     return facts, species
+
+
+def _training_folders(run: ReportInputs) -> list[str]:
+    """With the teachers' and their targets', so that `clean` keeps all that this result was made from."""
+    return sorted({made.folder.name for made in run.outputs["train"] if made.folder.parent.name == "models"})
 
 
 def _seconds(outputs: dict[str, list[Artifact]]) -> dict[str, float]:

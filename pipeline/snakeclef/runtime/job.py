@@ -210,8 +210,12 @@ class FoldJob:
     def result_of(self, stage: str) -> Artifact:
         return self.weights if stage == "train" else self.scores
 
+    def is_trained(self) -> bool:
+        """The post-processing reads a student's targets too, for its class sizes."""
+        return not self.pending_steps() and (not self.teacher or self.teacher.output.is_usable())
+
     def is_predicted(self) -> bool:
-        return not self.pending_steps() and self.scores.is_usable()
+        return self.is_trained() and self.scores.is_usable()
 
 
 def _local_files(backbone: str) -> list[Path]:

@@ -33,6 +33,8 @@ class TeacherPriors:
     settings: PriorsConfig
 
     def key(self, fold: int | None) -> str:
+        if self.unlabelled.empty:  # Labelled photos get no prior but the class sizes.
+            return table_digest(replace(self, fields=[])._counts(fold))
         tables = self._counts(fold), self.unlabelled[list(dict.fromkeys(["observation_id", *self.fields]))]
         return fingerprint(list(map(table_digest, tables)), self.settings.kind, self.settings.iso_mapping)
 

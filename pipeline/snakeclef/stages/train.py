@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from snakeclef.artifacts import FORMAT
+from snakeclef.artifacts import FORMAT, Artifact
 from snakeclef.config.member import ExternalMember
 from snakeclef.config.recipe import Recipe
 from snakeclef.console import say
@@ -42,7 +42,13 @@ class TrainStage:
 
     @property
     def pending(self) -> list[FoldJob]:
-        return [job for job in self.jobs if job.pending_steps() or (job.teacher and not job.teacher.output.is_usable())]
+        return [job for job in self.jobs if not job.is_trained()]
+
+    @property
+    def outputs(self) -> list[Artifact]:
+        """Every round's weights and soft targets."""
+        weights = [output for job in self.jobs for output in job.outputs.values()]
+        return weights + [teacher.output for teacher in teachers_of(self.jobs)]
 
     def check_inputs(self) -> None:
         """A fault in external predictions is better met before the training than after."""
@@ -58,7 +64,7 @@ class TrainStage:
                 migration.record_start(folder, job.start_digest)
         members = self.recipe.members.values()
         files = [member.scores if isinstance(member, ExternalMember) else member.start.weights for member in members]
-        names = [path.name for path in folders] + [teacher.output.folder.name for teacher in teachers_of(self.jobs)]
+        names = list(dict.fromkeys(output.folder.name for output in self.outputs))
         used = {"models": names, "files": [str(path.resolve()) for path in files if path]}
         if self.record:
             write_json(self.record, {"format": FORMAT, "settings": self.recipe.model_dump(mode="json"), **used})
