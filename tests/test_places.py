@@ -218,6 +218,26 @@ def test_observers_do_not_leak_and_move_no_fold(own, header):
     assert [path.read_bytes() for path in own.files("*fold*.csv")] == [folds]
 
 
+def test_a_species_author_is_no_observer(own):
+    rng = np.random.default_rng(2)
+    table = sightings(rng, 300)
+    table = table.assign(latitude=10, longitude=3 * table["label"] + rng.normal(size=300))
+    reports = []
+    for columns in ({}, {"Author": "Linnaeus, 175" + table["label"].astype(str)}):
+        lay_out(own, table.assign(**columns), np.random.default_rng(4))
+        own.run()
+        reports.append(own.report()["held_out"]["ensemble"])
+    assert reports[0] == reports[1]
+
+
+def test_a_wholly_unusable_column_is_named(own):
+    rng = np.random.default_rng(5)
+    lay_out(own, sightings(rng, 120).assign(latitude=120, date="01/03/2024"), rng)
+    assert main(["priors", *own.flags()]) == 0
+    said = own.capsys.readouterr().err
+    assert all(f"120 photos have no usable {field}" in said for field in (PLACE, SEASON))
+
+
 def test_unusable_cells_are_named_and_other_dates_are_no_categories(own):
     rng = np.random.default_rng(5)
     table = sightings(rng, 120)

@@ -18,6 +18,8 @@ from snakeclef.tables.sightings import DATES, LATITUDES, OBSERVERS, PLACE, SEASO
 def with_parts(train: pd.DataFrame, fields: Sequence[str]) -> pd.DataFrame:
     """With OWNER, and the `part` that an owner's photos share. It is the observer, or else the day, or the spot."""
     ties = [train[header].str.lower() for header in find_headers(train, OBSERVERS)] if fields else []
+    # An `author` that the class decides is the species' describer. Leaving one out would leave out whole classes.
+    ties = [tie for tie in ties if tie.mask(is_blank(tie)).groupby(train["class_id"]).nunique().max() > 1]
     if PLACE in fields or SEASON in fields:
         ties += [as_days(train[header]) for header in find_headers(train, DATES)[:1]]
         ties += [train[header] for header in find_headers(train, LATITUDES)[:1]]

@@ -36,7 +36,9 @@ def priors(stage: PriorsStage) -> None:
         # By fold, so that a validation observation gets a prior that has not counted it.
         counts = count_observations(stage.train, stage.fields, stage.ranges)
         write_table(stage.output.files[0], counts)
-    for field in HEADERS.keys() & stage.fields:
-        warn_of_unusable(stage.photos, field)
+    for field in stage.photos.columns.intersection(list(HEADERS)):
+        # A field that the training or the test table wholly lacks is not chosen, and the reason is still owed.
+        if field in stage.fields or (stage.photos[field] == UNKNOWN).groupby(stage.photos["split"]).all().any():
+            warn_of_unusable(stage.photos, field)
     values = counts[counts["value"] != UNKNOWN].groupby("field")["value"].nunique()
     say("Priors: " + (", ".join(f"{field} ({values.get(field, 0):,} values)" for field in stage.fields) or "none"))
