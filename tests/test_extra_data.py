@@ -99,6 +99,7 @@ def test_bad_extra_data_stops_the_run_before_training(project):
         ("naja_naja", "naja_naja", ["Boa imperator", "002.Naja naja"], "2"),
         ("x", "Naja naja", ["Naja naja", "Naja naja"], ""),
         ("2", "Naja naja", ["Naja naja", "Naja naja"], "2"),
+        ("x", "Vipe\u0300re", ["Vip\u00e8re", "Naja naja"], "1"),  # as macOS stores a folder's name
         ("-1", "-1", ["1", "2"], ""),
         ("02", "02", ["1", "2"], "2"),
     ],
@@ -120,6 +121,13 @@ def test_a_column_of_names_overrules_the_ids_on_both_sides(own, header):
     listed(own.data, class_id=[0, 1] * 4, species=["adder", "boa"] * 4)
     more = listed(own.folder / "more", class_id=[0, 1, 2] * 2, **{header: ["Boa", "krait", "Adder"] * 2})
     assert added(own, more).labelled["class_id"].tolist() == ["1", "0"] * 2
+
+
+def test_a_rank_is_no_name(own):
+    taxonomy = {"kingdom": "Animalia", "class": ["Amphibia", "Reptilia", "Reptilia"] * 2}
+    listed(own.data, class_id=[0, 1, 2] * 2, **taxonomy)
+    more = listed(own.folder / "more", class_id=[0, 1, 3] * 2, **taxonomy | {"class": ["Amphibia"] * 6})
+    assert added(own, more).labelled["class_id"].tolist() == ["0", "1"] * 2
 
 
 def test_numbered_folders_in_that_of_one_species_are_no_class_ids(project):

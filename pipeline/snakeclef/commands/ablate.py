@@ -1,4 +1,4 @@
-"""What each choice is worth, on validation observations. It trains and predicts what is missing, and no test photo."""
+"""What each choice is worth, on validation observations. It trains and predicts only what they need."""
 
 import json
 import re

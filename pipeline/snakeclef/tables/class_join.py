@@ -1,6 +1,7 @@
 """Which of the data's classes another table's or folder's labels mean."""
 
 import re
+import unicodedata
 
 import pandas as pd
 
@@ -13,6 +14,7 @@ NAME_COLUMNS = (
     "binomial_name", "species", "scientific_name", "species_name", "taxon_name", "taxon", "class_name", "label_name",
     "category_name", f"name{THEIRS}", "class", "category", "breed", "common_name",
 )  # fmt: skip
+MAY_BE_GROUPS = ("class", "category")  # such as Reptilia
 LEAST_AGREEMENT = 0.8  # A column names the classes if this share of its rows have their class's usual value.
 
 
@@ -23,7 +25,8 @@ def class_names(photos: pd.DataFrame, labels: pd.Series, known: pd.Series) -> pd
     for header in find_headers(photos, NAME_COLUMNS):
         pairs = pd.DataFrame({"label": labels, "name": photos[header]})[~is_blank(photos[header])].value_counts()
         usual = pairs.reset_index().drop_duplicates("label").set_index("label")
-        if usual["count"].sum() >= LEAST_AGREEMENT * pairs.sum():
+        is_coarser = plain(header) in MAY_BE_GROUPS and not usual["name"].is_unique
+        if usual["count"].sum() >= LEAST_AGREEMENT * pairs.sum() and not is_coarser:
             is_bare = (names == distinct) & names.str.fullmatch(AN_ID)
             names = names.mask(is_bare, usual["name"].reindex(distinct).fillna(names))
     return names
@@ -52,7 +55,7 @@ def _look_up(words: pd.Series, known: pd.Series) -> pd.Series:
 
 def _plain_name(name: str) -> str:
     """`001.Laysan_Albatross` is `laysanalbatross`."""
-    return plain(re.sub(r"^\d+[\W_]+(?=[^\W\d_]{2})", "", name))
+    return plain(re.sub(r"^\d+[\W_]+(?=[^\W\d_]{2})", "", unicodedata.normalize("NFC", name)))
 
 
 def _plain_id(label: str) -> str:
