@@ -29,7 +29,8 @@ from snakeclef.vision.models.building import create_network
 onnx = pytest.importorskip("onnx", reason="needs the onnx extra")
 from snakeclef.deploy import agreement, graphs  # noqa: E402
 from snakeclef.deploy.onnx_runtime import OnnxRuntime  # noqa: E402
-from snakeclef.vision.inference import int8, onnx_graph  # noqa: E402
+from snakeclef.vision.onnx_export import int8  # noqa: E402
+from snakeclef.vision.onnx_export.graph import outputs_of, write_graph  # noqa: E402
 
 MEMBERS = """
 merge_tokens = true
@@ -164,7 +165,7 @@ def test_a_convnet_maps_where_its_class_is_and_a_wrong_graph_is_refused(tmp_path
     module = SharedPass([network := create_network(config, 6, CPU)]).eval()
     torch.nn.init.normal_(network.backbone.fc.weight)
     pixels = np.random.default_rng(0).integers(0, 256, (3, 128, 128, 3), np.uint8)
-    expected = onnx_graph.outputs_of(module, pixels)
+    expected = outputs_of(module, pixels)
     with torch.no_grad():  # Zhou et al.'s CAM, from stock timm
         features, weight = (
             network.backbone.forward_features(network.normalise(torch.tensor(pixels))),
@@ -174,7 +175,7 @@ def test_a_convnet_maps_where_its_class_is_and_a_wrong_graph_is_refused(tmp_path
         heat = torch.einsum("c,chw->hw", weight[label] - weight.mean(0), features[0]).relu()
     np.testing.assert_allclose(expected["map"][0, 0], heat, atol=1e-4)
 
-    onnx_graph.write_graph(module, pixels[0], list(expected), tmp_path / "model.onnx")
+    write_graph(module, pixels[0], list(expected), tmp_path / "model.onnx")
     graph = OnnxRuntime.load(config, tmp_path / "model.onnx")
     graphs.check_graph(graph, pixels, expected, "it")
     with pytest.raises(RunError, match="differs from torch by 1"):

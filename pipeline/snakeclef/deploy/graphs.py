@@ -18,9 +18,9 @@ from snakeclef.deploy.predictor import ExportedNetwork, exported_networks
 from snakeclef.errors import RunError
 from snakeclef.stages.ensemble import EnsembleStage
 from snakeclef.stopping import Stop
-from snakeclef.vision.inference.int8 import quantise
-from snakeclef.vision.inference.onnx_graph import outputs_of, write_graph
 from snakeclef.vision.inference.shared_pass import load_pass
+from snakeclef.vision.onnx_export.graph import outputs_of, write_graph
+from snakeclef.vision.onnx_export.int8 import quantise
 
 LEAST_AGREEMENT = 0.98
 CALIBRATION_PHOTOS, CHECKED_PHOTOS = 16, 3
