@@ -16,7 +16,7 @@ from snakeclef.errors import InputError
 from snakeclef.vision.data.augment import REFUSED, TRANSFORMS, PhotoAugmentation, erase_and_mix, seed_globals
 from snakeclef.vision.data.datasets import TrainingDataset
 from snakeclef.vision.data.randaugment import create_randaugment
-from snakeclef.vision.data.views import cut_views
+from snakeclef.vision.data.torch_views import cut_views
 from snakeclef.vision.loader import loading
 from snakeclef.vision.training.losses import soft_targets
 

@@ -12,7 +12,7 @@ from helpers import InMemory, tiny_config
 from snakeclef import imaging
 from snakeclef.stopping import Stop
 from snakeclef.views import cutting
-from snakeclef.vision.data import views
+from snakeclef.vision.data import torch_views
 from snakeclef.vision.data.augment import PhotoAugmentation, seed_globals
 from snakeclef.vision.data.photos import Photos, ShrunkPhotos
 
@@ -195,15 +195,15 @@ def test_a_video_after_a_jpeg_is_no_truncation(tmp_path):
 @pytest.mark.parametrize("size", [(12000, 1), (1, 12000)])
 @pytest.mark.parametrize("settings", [{"crop_area": 1}, {"crop_area": 0.08}, {"squash": True}])
 def test_a_strip_is_never_enlarged_whole(size, settings, monkeypatch):
-    areas, interpolate = [0], views.F.interpolate
+    areas, interpolate = [0], torch_views.F.interpolate
 
     def measured(pixels, shape, **options):
         areas.append(max(pixels.shape[2], shape[0]) * shape[1])  # after the first pass or the second
         return interpolate(pixels, shape, **options)
 
-    monkeypatch.setattr(views.F, "interpolate", measured)
+    monkeypatch.setattr(torch_views.F, "interpolate", measured)
     photo, model = Image.new("RGB", size, (10, 200, 30)), tiny_config(**settings)
-    cut = views.cut_views(photo, model, [*cutting.PLACES, "whole", "centre-flip"])
+    cut = torch_views.cut_views(photo, model, [*cutting.PLACES, "whole", "centre-flip"])
     augmented = PhotoAugmentation(model, (0, 0, 0))(InMemory(photo), 0, 0)
     np.testing.assert_allclose([*cut, augmented], np.broadcast_to((10, 200, 30), (8, 32, 32, 3)), atol=1)
     assert max(areas) < 32 * 32**2
@@ -213,9 +213,9 @@ def test_a_strip_is_never_enlarged_whole(size, settings, monkeypatch):
 def test_a_strips_views_show_what_resizing_all_of_it_would(size, monkeypatch):
     photo = NOISE.resize([max(2, side // 20) for side in size], Image.Resampling.NEAREST).resize(size)
     model, names = tiny_config(crop_fraction=0.8), [*cutting.PLACES, "whole", "top-right-flip"]
-    cut = views.cut_views(photo, model, names).astype(int)
+    cut = torch_views.cut_views(photo, model, names).astype(int)
     monkeypatch.setattr(cutting, "MAX_ASPECT", 10**6)
-    assert np.abs(cut - views.cut_views(photo, model, names)).mean((1, 2, 3)).max() < 2
+    assert np.abs(cut - torch_views.cut_views(photo, model, names)).mean((1, 2, 3)).max() < 2
 
 
 def test_a_strip_too_long_for_a_jpeg_is_read_in_place(tmp_path):

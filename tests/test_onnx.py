@@ -22,7 +22,7 @@ from snakeclef.deploy.predictor import exported_networks, where_it_looks
 from snakeclef.errors import RunError, Stopped
 from snakeclef.stopping import Stop
 from snakeclef.views import cutting
-from snakeclef.vision.data import views
+from snakeclef.vision.data import torch_views
 from snakeclef.vision.inference.shared_pass import SharedPass
 from snakeclef.vision.models.building import create_network
 
@@ -82,7 +82,7 @@ def without(modules, *arguments):
 def test_every_kind_of_member_predicts_as_the_pipeline_did_without_torch(project, monkeypatch):
     # A random network's choice of patches would follow the last bit of a pixel.
     for name in ("cut_views", "resize", "resample"):
-        monkeypatch.setitem(getattr(views, name).keywords, "kernel", cutting.pillow_kernel)
+        monkeypatch.setitem(getattr(torch_views, name).keywords, "kernel", cutting.pillow_kernel)
     torch.save(create_network(tiny_config(size=64), 6, CPU).backbone.state_dict(), project.folder / "start.pth")
     recipe, locator = project.folder / "tiny.toml", write_locator(project.folder / "locator")
     recipe.write_text(recipe.read_text() + MEMBERS.replace("LOCATOR", locator))
@@ -197,7 +197,7 @@ def test_the_map_is_zero_outside_the_view(project):
 def test_both_kernels_give_the_same_views_but_for_rounding(settings):
     photo = Image.fromarray(np.random.default_rng(0).integers(0, 256, (150, 211, 3), np.uint8))
     arguments = photo, tiny_config(size=64, **settings), ["centre", "top-right-flip", "whole"]
-    assert np.abs(cutting.cut_views(*arguments).astype(int) - views.cut_views(*arguments)).max() <= 2
+    assert np.abs(cutting.cut_views(*arguments).astype(int) - torch_views.cut_views(*arguments)).max() <= 2
 
 
 def test_the_install_without_torch_has_the_full_ones_version_ranges_and_files():

@@ -17,7 +17,7 @@ from snakeclef.cli import main
 from snakeclef.config.loading import load_recipe, recipe_path
 from snakeclef.views.subject import subject_box
 from snakeclef.vision.data.augment import PhotoAugmentation
-from snakeclef.vision.data.views import cut_views
+from snakeclef.vision.data.torch_views import cut_views
 from snakeclef.vision.inference import exported
 from snakeclef.vision.models.building import create_locator, create_network
 

@@ -9,7 +9,7 @@ from snakeclef.console import say
 from snakeclef.deploy.bundle import DESCRIPTION, LOCATOR_CLASSES, Bundle
 from snakeclef.errors import InputError
 from snakeclef.runtime.job import weights_artifact
-from snakeclef.vision.data.views import cut_views
+from snakeclef.vision.data.torch_views import cut_views
 from snakeclef.vision.distributed import join_world
 from snakeclef.vision.inference.exported import TorchRuntime
 from snakeclef.vision.inference.grad_cam import draw_sheet, look

@@ -22,7 +22,7 @@ from snakeclef.errors import InputError
 from snakeclef.views.subject import subject_box
 from snakeclef.vision.data.photos import Photos
 from snakeclef.vision.data.randaugment import create_randaugment
-from snakeclef.vision.data.views import cut_views, resample, resize
+from snakeclef.vision.data.torch_views import cut_views, resample, resize
 
 # albumentations calls PyPI as it is imported, and only this variable stops it.
 _was_set = "NO_ALBUMENTATIONS_UPDATE" in os.environ

@@ -15,7 +15,7 @@ from snakeclef.config.member import MemberConfig
 from snakeclef.runtime.job import FoldJob
 from snakeclef.views.cutting import side_to_decode, view_shape, views_or_black
 from snakeclef.vision.data.photos import Photos, ShrunkPhotos
-from snakeclef.vision.data.views import cut_views
+from snakeclef.vision.data.torch_views import cut_views
 
 Attention = np.ndarray | None  # the locator's, [photos, side, side], where the member needs it
 

@@ -24,7 +24,7 @@ from snakeclef.errors import InputError, Stopped
 from snakeclef.runtime.host import cores
 from snakeclef.stopping import Stop
 from snakeclef.tables.columns import places
-from snakeclef.vision.data.views import resize_short_side
+from snakeclef.vision.data.torch_views import resize_short_side
 from snakeclef.workspace import atomic
 
 SHARD_PHOTOS = 1024

@@ -14,7 +14,7 @@ from snakeclef.config.member import MemberConfig
 from snakeclef.config.recipe import HardwareConfig
 from snakeclef.stopping import Stop
 from snakeclef.vision.data.datasets import unchecked_views
-from snakeclef.vision.data.views import cut_views
+from snakeclef.vision.data.torch_views import cut_views
 from snakeclef.vision.distributed import join_world
 from snakeclef.vision.inference.forward import chunks, infer
 from snakeclef.vision.inference.shared_pass import SharedPass, load_pass
