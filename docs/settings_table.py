@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from snakeclef.config import member, recipe
+from snakeclef.config import member, pim, recipe
 
 PAGE = Path(__file__).with_name("recipes.md")
 HEADING = "## Every setting\n"
@@ -20,7 +20,7 @@ SECTIONS = {
     "`[members.NAME]`: augmentation": member.AugmentationConfig,
     "`[members.NAME]`: test-time augmentation": member.TtaConfig,
     "`[[members.NAME.phases]]`": member.Phase,
-    "`[members.NAME.pim]`": member.PimConfig,
+    "`[members.NAME.pim]`": pim.PimConfig,
     "`[members.NAME]`: external predictions": member.ExternalMember,
     "`[pseudo_labels]`": recipe.PseudoLabelsConfig,
     "`[priors]`": recipe.PriorsConfig,

@@ -22,8 +22,8 @@ PACKAGE = Path(__file__).parent
 REHASH_BYTES = 2**24
 # The code behind weights and logits.
 COSTLY_CODE = (
-    "imaging.py", "config/member.py", "stages/train.py", "stages/predict.py", "vision/*.py", "vision/data/*.py",
-    "vision/models/*.py", "vision/pim/*.py", "vision/training/*.py",
+    "imaging.py", "config/member.py", "config/pim.py", "stages/train.py", "stages/predict.py", "vision/*.py",
+    "vision/data/*.py", "vision/models/*.py", "vision/pim/*.py", "vision/training/*.py",
     "vision/inference/forward.py", "vision/inference/tta.py", "stages/pseudo_labels.py", "scoring/balancing.py",
     "views/*.py",
 )  # fmt: skip

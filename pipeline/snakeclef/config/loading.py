@@ -11,7 +11,9 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from snakeclef.config.member import Config, ExternalMember, MemberConfig, Phase, PimConfig
+from snakeclef.config.base import Config
+from snakeclef.config.member import ExternalMember, MemberConfig, Phase
+from snakeclef.config.pim import PimConfig
 from snakeclef.config.recipe import ExtraConfig, Recipe
 from snakeclef.errors import InputError
 

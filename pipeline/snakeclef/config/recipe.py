@@ -6,7 +6,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from snakeclef.config.member import Config, Member, MemberConfig, MemberName
+from snakeclef.config.base import Config
+from snakeclef.config.member import Member, MemberConfig, MemberName
 
 METRICS = (
     "macro-f1", "accuracy", "balanced-accuracy", "top-K-accuracy", "map@K", "log-loss", "roc-auc", "cost", "venom-cost",

@@ -13,7 +13,8 @@ import numpy as np
 import pandas as pd
 
 from snakeclef.artifacts import check_format, file_digest, fingerprint
-from snakeclef.config.member import MemberConfig, ModelConfig, PimHeadConfig, TtaConfig
+from snakeclef.config.member import MemberConfig, ModelConfig, TtaConfig
+from snakeclef.config.pim import PimHeadConfig
 from snakeclef.config.recipe import DataConfig, PriorsConfig
 from snakeclef.errors import InputError
 from snakeclef.scoring.decisions import PostProcessing, Rule

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from snakeclef.config.member import MemberConfig, ModelConfig, PimConfig
+from snakeclef.config.member import MemberConfig, ModelConfig
+from snakeclef.config.pim import PimConfig
 from snakeclef.errors import InputError
 from snakeclef.vision.models.network import Network
 from snakeclef.vision.pim.combiner import GraphCombiner, MlpCombiner, SumCombiner
