@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from snakeclef.launch import begin, run_on_every_gpu, wait_for_all_ranks
 from snakeclef.reporting.experiments import keep_results
 from snakeclef.runtime.context import GPU_STAGES, STAGE_NAMES, Context
 from snakeclef.runtime.job import FoldJob
-from snakeclef.runtime.planning import folds_to_train, left_out_members, plan_rounds
+from snakeclef.runtime.planning import left_out_members, plan_jobs, plan_rounds
 from snakeclef.runtime.teacher import teachers_of
 from snakeclef.scoring.observers import with_parts
 from snakeclef.stages.ensemble import EnsembleStage, ensemble
@@ -157,19 +157,9 @@ class Pipeline:
         context, labelled = self.context, self.folds.train
         if added := self.prepare.added:
             labelled = pd.concat([labelled, added.labelled])
-        usable = self.dataset.test[self.dataset.test["usable"]]
-        job = partial(FoldJob, classes=self.dataset.classes, data=context.data, workspace=context.workspace)
-        jobs: dict[tuple[str | None, int | None], FoldJob] = {}
-        for name, config in context.recipe.trained_members.items():
-            if name in self.left_out:
-                continue
-            for fold in folds_to_train(name, config, labelled["fold"], self.folds.file):
-                start = jobs.get((config.start.start_from, fold))
-                jobs[name, fold] = job(name, config, fold, labelled=labelled, test=usable, start=start)
-                if context.validation_only or not jobs[name, fold].predicts_test:
-                    jobs[name, fold] = replace(jobs[name, fold], test=usable[:0])
+        jobs = plan_jobs(context, self.dataset, labelled, self.left_out, self.folds.file)
         rounds = context.recipe.pseudo_labels.rounds
-        return plan_rounds(list(jobs.values()), rounds, self.prepare.unlabelled, self.teacher_priors.key)
+        return plan_rounds(jobs, rounds, self.prepare.unlabelled, self.teacher_priors.key)
 
     @cached_property
     def teacher_priors(self) -> TeacherPriors:

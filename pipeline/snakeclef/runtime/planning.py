@@ -1,7 +1,8 @@
 """From a recipe's members to the jobs that this data and this machine get."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
@@ -9,6 +10,7 @@ import pandas as pd
 from snakeclef.config.member import MemberConfig
 from snakeclef.config.recipe import Recipe
 from snakeclef.errors import InputError
+from snakeclef.runtime.context import Context
 from snakeclef.runtime.host import has_apple_gpu, has_bf16_cpu, visible_gpus
 from snakeclef.runtime.job import FoldJob
 from snakeclef.runtime.teacher import Teacher
@@ -35,6 +37,24 @@ def left_out_members(recipe: Recipe, dataset: Dataset) -> dict[str, str]:
     if len(reasons) == len(recipe.members):
         raise InputError(f"Every member is left out: {'; '.join(reasons.values())}.")
     return reasons
+
+
+def plan_jobs(
+    context: Context, dataset: Dataset, labelled: pd.DataFrame, left_out: Collection[str], folds_file: Path
+) -> list[FoldJob]:
+    """A job for each fold of each trained member, as yet without a teacher."""
+    usable = dataset.test[dataset.test["usable"]]
+    job = partial(FoldJob, classes=dataset.classes, data=context.data, workspace=context.workspace)
+    jobs: dict[tuple[str | None, int | None], FoldJob] = {}
+    for name, config in context.recipe.trained_members.items():
+        if name in left_out:
+            continue
+        for fold in _folds_to_train(name, config, labelled["fold"], folds_file):
+            start = jobs.get((config.start.start_from, fold))
+            jobs[name, fold] = job(name, config, fold, labelled=labelled, test=usable, start=start)
+            if context.validation_only or not jobs[name, fold].predicts_test:
+                jobs[name, fold] = replace(jobs[name, fold], test=usable[:0])
+    return list(jobs.values())
 
 
 def plan_rounds(
@@ -71,7 +91,7 @@ def _as_students(
     return [students[job.member, job.fold] for job in jobs]
 
 
-def folds_to_train(name: str, config: MemberConfig, folds: pd.Series, folds_file: Path) -> list[int | None]:
+def _folds_to_train(name: str, config: MemberConfig, folds: pd.Series, folds_file: Path) -> list[int | None]:
     """The validation fold of each of the member's models. None trains on all the data."""
     present = sorted(fold for fold in folds.unique().tolist() if fold >= 0)
     wanted = present if config.folds == "all" else sorted(set(config.folds))
