@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from snakeclef.artifacts import fingerprint, source_digest
+from snakeclef.artifacts import Artifact, fingerprint, source_digest
 from snakeclef.console import is_first_rank, say, some, under_torchrun
 from snakeclef.errors import Reported
 from snakeclef.runtime.context import ONE_OF_SEVEN, STARTED, Context
@@ -33,8 +33,9 @@ def run_on_every_gpu(method: Callable[[Any], None], stage: TrainStage | PredictS
     """Return whether there was anything to do."""
     name = method.__name__
     stage.check_inputs()
-    if is_first_rank() and (to_redo := [job for job in stage.jobs if _is_to_redo(job, name, context)]):
-        _mark_for_redo(name, to_redo)
+    if context.redo and is_first_rank():
+        redo = _redo_training if isinstance(stage, TrainStage) else _redo_prediction
+        redo(stage.jobs, context)
     wait_for_all_ranks()
     has_work = bool(stage.pending)
     wait_for_all_ranks()
@@ -56,25 +57,39 @@ def wait_for_all_ranks() -> None:
         join_world().barrier()
 
 
-def _is_to_redo(job: FoldJob | None, stage: str, context: Context) -> bool:
-    """A member is trained again with the one that it starts from, and with its teachers."""
-    if job is None or not context.redo:
-        return False
-    sources = [job.start, *(job.teacher.models if job.teacher else ())] if stage == "train" else []
-    return context.redoes(stage, job.member) or any(_is_to_redo(source, stage, context) for source in sources)
-
-
-def _mark_for_redo(stage: str, jobs: list[FoldJob]) -> None:
-    """Unless the same --redo was begun before by the same code, and then it goes on where it was."""
-    request = fingerprint(source_digest(costly=True), [job.name for job in jobs])
-    marks = [made.redo_mark for job in jobs for made in (job.outputs.values() if stage == "train" else [job.scores])]
-    if not any(mark.exists() and mark.read_text("utf-8") == request for mark in marks):
-        for job in jobs if stage == "train" else ():
+def _redo_training(jobs: list[FoldJob], context: Context) -> None:
+    jobs = [job for job in jobs if _trains_again(job, context)]
+    outputs = [output for job in jobs for output in job.outputs.values()]
+    if request := _new_request(jobs, outputs):
+        for job in jobs:
             job.checkpoint.unlink(missing_ok=True)
-            for other in job.retrained_classifiers():
-                write_text(other.redo_mark, "")
-        for mark in marks:
-            write_text(mark, request)
+            _mark(job.retrained_classifiers(), "")
+        _mark(outputs, request)
+
+
+def _redo_prediction(jobs: list[FoldJob], context: Context) -> None:
+    jobs = [job for job in jobs if context.redoes("predict", job.member)]
+    outputs = [job.scores for job in jobs]
+    if request := _new_request(jobs, outputs):
+        _mark(outputs, request)
+
+
+def _trains_again(job: FoldJob, context: Context) -> bool:
+    """A member is trained again with the one that it starts from, and with its teachers."""
+    sources = [job.start, *(job.teacher.models if job.teacher else ())]
+    return context.redoes("train", job.member) or any(_trains_again(source, context) for source in sources if source)
+
+
+def _new_request(jobs: list[FoldJob], outputs: list[Artifact]) -> str | None:
+    """None if the same --redo was begun before by the same code, and then it goes on where it was."""
+    request = fingerprint(source_digest(costly=True), [job.name for job in jobs])
+    marks = [output.redo_mark for output in outputs]
+    return None if any(mark.exists() and mark.read_text("utf-8") == request for mark in marks) else request
+
+
+def _mark(outputs: list[Artifact], request: str) -> None:
+    for output in outputs:
+        write_text(output.redo_mark, request)
 
 
 def _start_torchrun(stage: str, processes: int, jobs: list[FoldJob], context: Context) -> None:
