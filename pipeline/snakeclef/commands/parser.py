@@ -97,7 +97,7 @@ def _identify(options: argparse.Namespace) -> None:
 
 def _serve(options: argparse.Namespace) -> None:
     if not find_spec("gradio"):
-        raise InputError("serve needs Gradio. In snakeclef's folder, run: pip install '.[serve]'")
+        raise InputError('serve needs Gradio. Install snakeclef with that extra; in a clone: pip install -e ".[serve]"')
     from snakeclef.api import load
     from snakeclef.deploy.web.server import serve
 
