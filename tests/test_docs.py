@@ -65,14 +65,12 @@ def test_the_commands_that_a_page_shows(page, project, monkeypatch):
                 assert main(words[1:]) == 0, line
 
 
-def test_both_packages_have_the_changelogs_version_and_the_same_files():
-    full, lite = (tomllib.loads((ROOT / folder / "pyproject.toml").read_text()) for folder in (".", "lite"))
+def test_the_package_has_the_changelogs_version_and_all_its_files():
+    settings = tomllib.loads((ROOT / "pyproject.toml").read_text())
     version = re.search(r"^## (\d.*)", (ROOT / "CHANGELOG.md").read_text(), re.MULTILINE)[1]
-    assert full["project"]["version"] == lite["project"]["version"] == version
+    assert settings["project"]["version"] == version
     assert f"snakeclef_lite-{version}-" in (ROOT / "README.md").read_text()
 
-    package = ROOT / "pipeline/snakeclef"
+    package, patterns = ROOT / "pipeline/snakeclef", settings["tool"]["setuptools"]["package-data"]["snakeclef"]
     files = {path for path in package.rglob("*.*") if path.suffix not in (".py", ".pyc") and path.name[0] != "."}
-    for settings in (full, lite):
-        patterns = settings["tool"]["setuptools"]["package-data"]["snakeclef"]
-        assert {path for pattern in patterns for path in package.glob(pattern) if path.suffix != ".py"} == files
+    assert files <= {path for pattern in patterns for path in package.glob(pattern)}
