@@ -71,7 +71,8 @@ def submit(stage: SubmitStage) -> None:
         synthetic = " of SYNTHETIC data" if stage.is_synthetic else ""
         say(f"Submission: {files['csv']} ({rows:,} rows{synthetic}), and its report {files['page'].name}")
     else:
-        say(f"There are no test photos, so no submission. Report: {files['page']}. To use the model: snakeclef export")
+        say(f"There are no test photos, so no submission. Report: {files['page']}")
+        say("To use the model: snakeclef export FOLDER, with this run's --data and other flags")
     if "accuracy" in (test := facts["test"]):
         say(f"On the test labels: top-1 accuracy {test['accuracy']:.4f}, macro F1 {test['macro_f1']:.4f}")
         for line in describe_metrics(test["metrics"]):
