@@ -42,6 +42,8 @@ def test_extra_data_trains_and_changes_no_fold_prior_or_validation_row(project):
     )
     assert trained["photos"] == before["photos"] + 3
     project.run("export", str(project.folder / "model"), "--set", f"extra.more.path={more}")
+    for page in ("model/README.md", "out/submissions/tiny.html"):
+        assert "also trained on 3 photos of extra data" in (project.folder / page).read_text()
     assert str(more) not in (project.folder / "model/model.json").read_text()
 
 
@@ -81,6 +83,7 @@ def test_bad_extra_data_stops_the_run_before_training(project):
     more = project.folder / "more"
     flags = "prepare", "--set", f"extra.more.path={more}"
     assert "neither a folder nor a file" in project.refusal(*flags)
+    assert "names 2022, which is neither" in project.refusal("prepare", "--set", "extra.more.path=2022")
     photos(more, ["cat/a.jpg", "dog/b.jpg"])
     assert "none of the classes" in project.refusal(*flags)
     photos(more, [f"{species(project).iloc[0]}/c.jpg"])

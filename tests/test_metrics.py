@@ -5,14 +5,19 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.stats import binomtest
 from sklearn import metrics
 
 import snakeclef
 from helpers import photos, read_text_table
 from snakeclef.cli import main
 from snakeclef.config.recipe import DataConfig
-from snakeclef.scoring.decisions import Rule
+from snakeclef.reporting.validation import validation_scores
+from snakeclef.scoring.decisions import PostProcessing, Rule
+from snakeclef.scoring.ensemble import combine
 from snakeclef.scoring.metrics import VENOM_COSTS, Costs, measure
+from snakeclef.scoring.observations import PARTS, TEST, Observations, Source
+from snakeclef.scoring.priors import Prior
 from snakeclef.tables.layouts import read_dataset
 from stand_ins import KINDS, WORDS, StandIn
 
@@ -208,3 +213,14 @@ def test_identify_writes_what_run_did(own, name, sources):
     for source in sources:
         assert main(["identify", str(model), str(own.data / source), "--photos", str(own.data), "--out", str(out)]) == 0
         pd.testing.assert_frame_equal(pd.read_csv(out, dtype=dict(submission.dtypes)), submission, atol=5e-3)
+
+
+def test_the_interval_of_a_faultless_score_has_the_exact_binomial_lower_end():
+    labels = np.arange(48) % 4
+    photos = pd.DataFrame({"file_path": list(map(str, range(48))), "label": labels, "fold": 0})
+    source = Source.in_memory("m", photos["file_path"], 9 * np.eye(4, dtype=np.float32)[labels])
+    prior = Prior(np.zeros(4, np.float32), {})
+    observations = Observations(photos.assign(observation_id=photos["file_path"]), [source], {TEST: prior, 0: prior})
+    result = combine(observations, [PostProcessing({"m": 1}, {"m": 1}, {})] * (PARTS + 1), Rule("accuracy"))
+    scores = validation_scores(observations, result, ["m"], Rule("accuracy"))["ensemble"]
+    assert scores["macro_f1_interval"] == pytest.approx(list(binomtest(48, 48).proportion_ci()))

@@ -120,6 +120,7 @@ def test_fine_tuned_members_on_two_ranks_learn_from_another_folder_and_not_the_t
     output = finish(project.start("-m", "snakeclef", "run", extra=["--set", *settings, "hardware.processes=2"]))
     assert "pseudo_labels.photos: 5 photos" in output
     fold, final = pipeline(project, *settings).jobs
+    assert project.report()["added_photos"] == {"extra": 0, "pseudo_labelled": 5}
     assert [model.fold for model in fold.teacher.models] == [0]
     assert final.weights.manifest()["photos"] == len(project.table("train")) + 5
 

@@ -134,7 +134,8 @@ class Pipeline:
 
     @cached_property
     def left_out(self) -> dict[str, str]:
-        return left_out_members(self.context.recipe, self.dataset)
+        added = self.prepare.added
+        return left_out_members(self.context.recipe, self.dataset, len(added.photos) if added else 0)
 
     @property
     def not_predicting(self) -> dict[str, str]:

@@ -53,7 +53,9 @@ def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
         key, equals, text = override.partition("=")
         if not equals:
             raise InputError(f"--set {override}: write KEY=VALUE, such as priors.kind=masks.")
-        _override(tree, key.strip().split("."), _value(text.strip()), override)
+        keys, value = key.strip().split("."), _value(text.strip())
+        is_a_path = keys[-1] in FILE_SETTINGS and type(value) in (int, float)  # A folder may be called 2022.
+        _override(tree, keys, text.strip() if is_a_path else value, override)
     try:
         return Recipe.model_validate(tree)
     except ValidationError as error:

@@ -108,7 +108,7 @@ def _write(pipeline: Pipeline, folder: Path, onnx: bool) -> None:
         "submission_header": run.dataset.submission.header,
         "submission_cells": run.dataset.submission.cells._asdict(),
         # The folder is for others to have, so it names none of the user's photos or paths.
-        "report": {key: report[key] for key in ("recipe", "synthetic", "held_out", "decisions")}
+        "report": {key: report[key] for key in ("recipe", "synthetic", "held_out", "decisions", "added_photos")}
         | {"data": {key: report["data"][key] for key in ("layout", "train", "class_size")}}
         | {"settings": run.recipe.model_dump(mode="json", include={"priors", "decisions"})},
         "classes": (classes if venomous is None else classes.assign(MIVS=venomous)).to_dict("records"),

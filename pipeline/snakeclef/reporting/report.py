@@ -61,6 +61,10 @@ def report(run: ReportInputs, species_file: str) -> tuple[dict[str, Any], pd.Dat
         "seconds": _seconds(run.outputs),
         "models": [_model(job) for job in run.jobs],
         "training_folders": _training_folders(run),
+        "added_photos": {
+            "extra": max((len(job.labelled) - len(run.train) for job in run.jobs), default=0),
+            "pseudo_labelled": max((len(job.trainable) - len(job.labelled) for job in run.jobs), default=0),
+        },
         "members_left_out": run.left_out,
         "data": json.loads(run.outputs["prepare"][0].files[0].read_bytes()),
         "settings": run.recipe.model_dump(mode="json"),

@@ -36,7 +36,9 @@ def validation_scores(
     whole: dict[str, Any] = {"observations": len(common), "folds": sorted(common["fold"].unique().tolist())}
     whole |= class_scores(targets, predicted) | {"metrics": objective_scores(result, common.index, targets, rule)}
     whole |= {} if rule.venomous is None else venom_scores(targets, predicted, rule.venomous)
-    whole["macro_f1_interval"] = np.clip(bootstrap(targets, predicted)[1:], 0, 1).tolist()
+    # Resamples of faultless rows are all faultless, so the lower end is at most the exact binomial one.
+    highest = 0.025 ** (1 / len(targets)), 1
+    whole["macro_f1_interval"] = np.clip(bootstrap(targets, predicted)[1:], 0, highest).tolist()
     steps, before = list[dict[str, Any]](), None
     for name, predictions in result.steps.items():
         after = predictions[common.index]

@@ -19,8 +19,8 @@ from snakeclef.tables.dataset import Dataset
 PriorsKey = Callable[[int | None], str]  # by the fold that the priors leave out
 
 
-def left_out_members(recipe: Recipe, dataset: Dataset) -> dict[str, str]:
-    """With the reason for each."""
+def left_out_members(recipe: Recipe, dataset: Dataset, added: int) -> dict[str, str]:
+    """With the reason for each. added: the count of extra and unlabelled photos."""
     reasons: dict[str, str] = {}
     side = int(dataset.train["short_side"].median())
     for name, config in recipe.trained_members.items():
@@ -28,7 +28,7 @@ def left_out_members(recipe: Recipe, dataset: Dataset) -> dict[str, str]:
             reasons[name] = f"it is for photos of {config.min_side} px or more (its min_side), and these have {side}"
         elif config.max_side and side > config.max_side:
             reasons[name] = f"it is for photos of up to {config.max_side} px (its max_side), and these have {side}"
-        elif config.max_photos and len(dataset.photos) > config.max_photos:
+        elif config.max_photos and len(dataset.photos) + added > config.max_photos:
             reasons[name] = f"the data has more than {config.max_photos:,} photos (its max_photos)"
         elif config.needs_bf16 and not (has_bf16_cpu() or visible_gpus() or has_apple_gpu()):
             reasons[name] = "it would be three times as slow on this CPU (to run it anyway, set its needs_bf16=false)"

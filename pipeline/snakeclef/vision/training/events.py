@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from snakeclef.environment import variables
 from snakeclef.runtime.job import FoldJob
 from snakeclef.vision.data.datasets import TrainingDataset
 
@@ -28,8 +29,9 @@ def event_log(job: FoldJob, inputs: TrainingDataset, so_far: list[Line], rank: i
         yield lambda _: None
         return
     # SummaryWriter's thread dies on a full disk, and training would then wait for ever on its queue.
-    from tensorboardX import RecordWriter, summary
-    from tensorboardX.proto.event_pb2 import Event, SessionLog
+    with variables(CRC32C_SW_MODE="auto"):  # The import would set this for good.
+        from tensorboardX import RecordWriter, summary
+        from tensorboardX.proto.event_pb2 import Event, SessionLog
 
     def write(**content: Any) -> None:
         file.write(Event(wall_time=time.time(), **content).SerializeToString())
