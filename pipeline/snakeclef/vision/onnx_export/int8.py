@@ -8,17 +8,25 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
+from timm.layers import Mlp
+from timm.models.vision_transformer import Block
 from torch import Tensor, nn
 
 from snakeclef.vision.inference.shared_pass import SharedPass
 from snakeclef.vision.models.backbones import classifier_layers
+from snakeclef.vision.models.timm_patches import ClassTokenBlock
 
 # Without VNNI, x86 adds two products in 16 bits. 2 * 255 * 64 fits, so no sum saturates.
 LARGEST_WEIGHT = 64
 FLOAT_SHARE = 0.05  # of the linear layers' work and of their weights
+# The level that stands for 0, and SmoothQuant's strength. After GELU few inputs are negative, and a channel that was
+# quiet in the calibration may fire on a new photo.
+CENTRED, AFTER_GELU = (128, 0.5), (48, 0.25)
+ONE_SIDED = 0.4  # Such inputs are never more negative than this share of a usual channel's highest.
 TINY = 1e-6
 
 
@@ -30,11 +38,13 @@ class Int8Linear(nn.Module):
     weight_scale: Tensor
     bias: Tensor
 
-    def __init__(self, layer: nn.Linear, largest: Tensor, mean: Tensor) -> None:
-        """largest, mean: [channels], of the layer's inputs."""
+    def __init__(self, layer: nn.Linear, lowest: Tensor, highest: Tensor, mean: Tensor) -> None:
+        """lowest, highest, mean: [channels], of the layer's inputs."""
         super().__init__()
-        weight = layer.weight.detach()
-        smoothing = (weight.abs().amax(0).clamp(min=TINY) / largest.clamp(min=TINY)).sqrt()
+        weight, largest = layer.weight.detach(), torch.maximum(highest, -lowest)
+        is_one_sided = -lowest.min() < ONE_SIDED * highest.median()
+        self.zero_point, strength = AFTER_GELU if is_one_sided else CENTRED
+        smoothing = (weight.abs().amax(0).clamp(min=TINY) / largest.clamp(min=TINY)) ** strength
         scale = (weight / smoothing).abs().amax(1).clamp(min=TINY) / LARGEST_WEIGHT
         rounded = (weight / smoothing / scale[:, None]).round()
         # The bias takes up the mean error of rounding.
@@ -49,22 +59,22 @@ class Int8Linear(nn.Module):
 
     def simulate(self, inputs: Tensor) -> Tensor:
         weight = self.weight_int8 * self.weight_scale
-        return self._around(lambda tokens: (tokens * 127).round() / 127 @ weight, inputs)
+        return self._around(lambda tokens, steps: (tokens / steps[:, None]).round() @ weight, inputs)
 
-    def _around(self, product: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
-        inputs = inputs * self.smoothing
-        ranges = inputs.abs().amax(-1, keepdim=True) + TINY
-        return product(inputs / ranges) * ranges + self.bias
+    def _around(self, product: Callable[[Tensor, Tensor], Tensor], inputs: Tensor) -> Tensor:
+        tokens = inputs.reshape(-1, inputs.shape[-1]) * self.smoothing
+        steps = torch.maximum(tokens.amax(1) / (255 - self.zero_point), tokens.amin(1) / -self.zero_point)
+        steps = steps + TINY / 255
+        return (product(tokens, steps) * steps[:, None] + self.bias).view(*inputs.shape[:-1], -1)
 
-    def _product(self, tokens: Tensor) -> Tensor:
-        """ONNX Runtime fuses these operators into one."""
-        dtypes, shapes = [torch.uint8, torch.float32, torch.uint8], [tokens.shape, (), ()]
-        levels, scale, zero = torch.onnx.ops.symbolic_multi_out(
-            "DynamicQuantizeLinear", [tokens], dtypes=dtypes, shapes=shapes
-        )
-        operands, shape = [levels, self.weight_int8, zero], (*tokens.shape[:-1], len(self.bias))
-        sums = torch.onnx.ops.symbolic("MatMulInteger", operands, dtype=torch.int32, shape=shape)
-        return sums.float() * (scale * self.weight_scale)
+    def _product(self, tokens: Tensor, steps: Tensor) -> Tensor:
+        """tokens: [tokens, channels]. The result is in units of `steps`, [tokens]."""
+        operator, zero = torch.onnx.ops.symbolic, torch.tensor(self.zero_point, dtype=torch.uint8)
+        operands = [tokens, steps, zero.repeat(len(tokens))]
+        levels = operator("QuantizeLinear", operands, {"axis": 0}, dtype=torch.uint8, shape=tokens.shape)
+        operands = [levels, self.weight_int8, torch.tensor(1.0), self.weight_scale, zero]
+        shape = len(tokens), len(self.bias)
+        return operator("com.microsoft::MatMulIntegerToFloat", operands, dtype=torch.float32, shape=shape, version=1)
 
 
 class HalfLinear(nn.Module):
@@ -96,23 +106,44 @@ def quantise(module: SharedPass, views: np.ndarray | None) -> int:
     for name, child in list(module.named_modules()):
         if isinstance(child, nn.Linear) and child in layers:
             module.set_submodule(name, int8.get(child) or HalfLinear(child))
+    for block in backbones:
+        if isinstance(block, ClassTokenBlock):  # It drops the other tokens only after the projection.
+            block.attn.proj.register_forward_pre_hook(lambda _, inputs: inputs[0][:, :1])
+        if isinstance(block, Block) and type(block.mlp) is Mlp and getattr(block.attn, "gate", None) is None:
+            _fold_scales(block)
     return len(int8)
 
 
+def _fold_scales(block: Any) -> None:
+    """Smoothing moves into the norm before a layer, and LayerScale into the layer. Each saves a product."""
+    for norm, layer in ((block.norm1, getattr(block.attn, "qkv", None)), (block.norm2, block.mlp.fc1)):
+        if isinstance(layer, Int8Linear) and isinstance(norm, nn.LayerNorm) and norm.elementwise_affine:
+            for parameter in norm.parameters():
+                parameter.data *= layer.smoothing
+            layer.smoothing = torch.ones(())  # The exporter drops a product with 1.
+    for layer, name in ((getattr(block.attn, "proj", None), "ls1"), (block.mlp.fc2, "ls2")):
+        if isinstance(layer, Int8Linear) and (gamma := getattr(getattr(block, name), "gamma", None)) is not None:
+            layer.weight_scale *= gamma
+            layer.bias *= gamma
+            setattr(block, name, nn.Identity())
+
+
 def _choose(module: SharedPass, layers: list[nn.Linear], pixels: Tensor) -> dict[nn.Linear, Int8Linear]:
-    inputs: dict[nn.Linear, list[Tensor]] = defaultdict(list)  # for each view: the largest and the mean
+    inputs: dict[nn.Linear, list[Tensor]] = defaultdict(list)  # for each view: the lowest, highest and mean
     work: dict[nn.Linear, int] = {}
 
     def record(layer: nn.Linear, given: tuple[Tensor], _output: Tensor) -> None:
         tokens = given[0].reshape(-1, layer.in_features)
-        inputs[layer].append(torch.stack([tokens.abs().amax(0), tokens.mean(0)]))
+        inputs[layer].append(torch.stack([*tokens.aminmax(dim=0), tokens.mean(0)]))
         work[layer] = len(tokens) * layer.weight.numel()
 
     with torch.no_grad(), _watching(layers, record):
         for view in pixels:
             module.predict(view[None])
-    by_view = {layer: torch.stack(theirs) for layer, theirs in inputs.items()}
-    int8 = {layer: Int8Linear(layer, theirs[:, 0].amax(0), theirs[:, 1].mean(0)) for layer, theirs in by_view.items()}
+    int8 = {}
+    for layer, by_view in inputs.items():
+        lowest, highest, mean = torch.stack(by_view, 1)
+        int8[layer] = Int8Linear(layer, lowest.amin(0), highest.amax(0), mean.mean(0))
 
     harm = _harm(module, int8, pixels[: len(pixels) // 4 + 1]) if int8 else {}
     weights, all_work = sum(layer.weight.numel() for layer in work), sum(work.values())
