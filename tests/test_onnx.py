@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tomllib
 from itertools import chain
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -13,17 +14,19 @@ import pytest
 import torch
 from packaging.requirements import Requirement
 from PIL import Image
+from timm.models.vision_transformer import LayerScale
 
 import snakeclef
 from helpers import CPU, ROOT, member_settings, tiny_config, write_locator
 from snakeclef.cli import main
+from snakeclef.deploy import identify, predictor
 from snakeclef.deploy.bundle import Bundle
 from snakeclef.deploy.predictor import exported_networks, where_it_looks
 from snakeclef.errors import RunError, Stopped
 from snakeclef.stopping import Stop
 from snakeclef.views import cutting
 from snakeclef.vision.data import torch_views
-from snakeclef.vision.inference.shared_pass import SharedPass
+from snakeclef.vision.inference.shared_pass import LocatorPass, SharedPass
 from snakeclef.vision.models.building import create_network
 
 onnx = pytest.importorskip("onnx", reason="needs the onnx extra")
@@ -156,8 +159,59 @@ def test_int8_bears_outliers_in_channels_and_tokens():
     inputs[:, 3] *= 100
     layer.weight.data[:, 3] /= 100
     inputs[0] *= 1000
-    ours = int8.Int8Linear(layer, inputs.abs().amax(0), inputs[1:].mean(0)).simulate(inputs)
+    ours = int8.Int8Linear(layer, *inputs.aminmax(dim=0), inputs[1:].mean(0)).simulate(inputs)
     assert ((ours - layer(inputs)).norm(dim=1) < 0.05 * layer(inputs).norm(dim=1)).all()
+
+
+def test_an_int8_graph_is_close_to_torch_with_its_scales_folded(tmp_path):
+    torch.manual_seed(0)
+    config = tiny_config(size=64)
+    network = create_network(config, 6, CPU)
+    for block in network.backbone.blocks:
+        block.ls1, block.ls2 = LayerScale(64), LayerScale(64)
+        for layer in (block.ls1, block.ls2, block.norm1, block.norm2, block.mlp.fc1):
+            for values in layer.parameters():
+                torch.nn.init.normal_(values, std=1 if values.ndim == 1 else 0.1)
+    del network.backbone.blocks[1:-1]
+    module, pixels = SharedPass([network]).eval(), np.random.default_rng(0).integers(0, 256, (8, 64, 64, 3), np.uint8)
+    expected = onnx_graph.outputs_of(module, pixels)
+    assert int8.quantise(module, pixels[:6]) >= 7
+    mlp = network.backbone.blocks[0].mlp
+    assert (mlp.fc1.zero_point, mlp.fc2.zero_point) == (128, 48)
+    onnx_graph.write_graph(module, pixels[0], list(expected), tmp_path / "model.onnx")
+    ours, theirs = OnnxRuntime.load(config, tmp_path / "model.onnx").predict(pixels), expected["outputs"]
+    assert 0 < np.linalg.norm(ours - theirs) < 0.03 * np.linalg.norm(theirs)
+
+
+def test_a_float_locator_is_tried_before_int8_is_given_up(project, monkeypatch):
+    monkeypatch.setattr(agreement, "LEAST_OBSERVATIONS", 10)
+    torch.save(create_network(tiny_config(), 6, CPU).backbone.state_dict(), project.folder / "start.pth")
+    flags = member_settings(
+        frozen=True, folds="all", weights=str(project.folder / "start.pth"), zoom=1, views="zoom",
+        locator=write_locator(project.folder / "locator"), locator_size=64,
+    )  # fmt: skip
+
+    def spoiling_the_locator(module, views):
+        """In int8 it looks only at its first patch."""
+        layers = int8.quantise(module, views)
+        if isinstance(module, LocatorPass) and layers:
+            module.predict = lambda pixels, whole=module.predict: whole(pixels) * (torch.arange(16) == 0).view(4, 4)
+        return layers
+
+    monkeypatch.setattr(graphs, "quantise", spoiling_the_locator)
+    project.run("run", *flags)
+    model = project.folder / "model"
+    assert "graphs are int8, with a float locator" in project.run("export", str(model), "--onnx", *flags)
+    member, locator = (
+        {one.data_type for one in onnx.load(next(model.glob(f"{kind}/*/model.onnx"))).graph.initializer}
+        for kind in ("members", "locators")
+    )
+    assert (onnx.TensorProto.INT8 in member, onnx.TensorProto.INT8 in locator) == (True, False)
+
+    # Five seconds would be too few to import torch.
+    for module in (identify, predictor, snakeclef.stopping):
+        monkeypatch.setattr(module, "time", SimpleNamespace(time=lambda: 1e9, perf_counter=lambda: 0))
+    assert snakeclef.load(model).identify(project.table_path("test"), minutes=5 / 60)["members"].all()
 
 
 def test_a_convnet_maps_where_its_class_is_and_a_wrong_graph_is_refused(tmp_path):

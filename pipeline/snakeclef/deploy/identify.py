@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 
 CANDIDATES = 5
 CAUTION = "This is no guide to whether an animal is dangerous. Keep your distance; after a bite, get medical help."
-IMPORT_SECONDS = 6  # with less time left, torch is not even imported
+TORCH_START_SECONDS, ONNX_START_SECONDS = 6, 1  # With less time left, no network is loaded.
 EXIT_SECONDS = 2
 Writer = Callable[[pd.DataFrame, np.ndarray], None]  # the predictions, and their probabilities [observations, classes]
 
@@ -135,7 +135,8 @@ class Identifier:
             del unseeing
             # Predicting from logits takes longer.
             reserve = EXIT_SECONDS + (2 + len(self.bundle.networks)) * (time.time() - began)
-            if until - reserve - time.time() < (0 if self._networks else IMPORT_SECONDS):
+            start = ONNX_START_SECONDS if self.bundle.is_onnx else TORCH_START_SECONDS
+            if until - reserve - time.time() < (0 if self._networks else start):
                 warn("There was no time to look at any photo, so the predictions come from the metadata alone.")
                 return predictions
         from snakeclef.deploy.predictor import Predictor
@@ -186,6 +187,11 @@ def deadline(began: float, minutes: float | None) -> float | None:
     return minutes and began + 60 * minutes
 
 
+def _only_listed(probabilities: np.ndarray, listed: np.ndarray) -> np.ndarray:
+    """A listed class that a mask has ruled out still ranks above an unlisted one."""
+    return np.asarray(probabilities.clip(min=1e-30) * listed)
+
+
 def _margins(result: Ensemble) -> pd.Series:
     """By observation id: how far the likeliest class leads. It spoils `result`, which is too large to copy."""
     places = np.arange(len(result.table)), result.probabilities.argmax(1)
@@ -219,7 +225,7 @@ class PostProcessor:
         """[observations, classes]. A submission's probabilities sum to 1, also over a checklist."""
         if self.listed is None:
             return result.probabilities
-        kept = result.probabilities * self.listed
+        kept = _only_listed(result.probabilities, self.listed)
         return np.asarray(kept / kept.sum(1, keepdims=True))
 
     def details(self, result: Ensemble, predictor: "Predictor | None") -> pd.DataFrame:
@@ -228,7 +234,7 @@ class PostProcessor:
         listed = np.ones(len(species), bool) if self.listed is None else self.listed
         predicted = table["prediction"].to_numpy(copy=True)
         replaced = ~listed[predicted]
-        predicted[replaced] = (result.probabilities[replaced] * listed).argmax(1)
+        predicted[replaced] = _only_listed(result.probabilities[replaced], listed).argmax(1)
         details = species.loc[predicted, ["class_id", "name"]].reset_index(drop=True)
         details.insert(0, "observation_id", table["observation_id"])
         details["probability"] = result.probabilities[table.index, predicted].astype(float)

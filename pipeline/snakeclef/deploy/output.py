@@ -77,13 +77,16 @@ def write_predictions(
         if path.exists() and (path.is_dir() or file_digest(path) not in ours):
             raise InputError(f"{path} is there, and is not as identify wrote it. Name another --out, or delete it.")
     make_folder(out.parent)
+    cells = form.cells
+    if identifier.listed is not None:
+        cells = cells._replace(ranks=min(cells.ranks, int(identifier.listed.sum())))
 
     def write(predictions: pd.DataFrame, probabilities: np.ndarray) -> None:
         if not query.is_table:
             write_for_people(out, predictions[["observation_id", "class_id"]].set_axis(form.header, axis=1))
         else:  # A submission's cells must stay exactly as they are.
             labels = predictions.set_index("observation_id")["class_id"]
-            write_answers(out, form, as_cells(form.cells, identifier.bundle.classes, labels, probabilities))
+            write_answers(out, form, as_cells(cells, identifier.bundle.classes, labels, probabilities))
         write_for_people(details, predictions)
         write_text(digests, f"{file_digest(out)} {file_digest(details)}\n")
 
