@@ -18,16 +18,17 @@ from snakeclef.stopping import interrupting_on_sigterm
 
 # Known by their text, since torch, gloo and safetensors wrap the system's error in their own.
 SYSTEM_FAILURES = {
-    "</torch_": "Shared memory (/dev/shm) is full: give Docker --shm-size=8g, or --set hardware.workers=0.",
+    "</torch_": "Shared memory (/dev/shm) is full: give Docker --shm-size=8g, or a run --set hardware.workers=0.",
     "No space left": "The disk is full: make room.",
     "Disk quota exceeded": "The disk quota is used up: make room.",
-    "CUDA out of memory": "A GPU is out of memory: free it, or choose a smaller size or backbone.",
-    "MPS backend out of memory": "Apple's GPU is out of memory: close other programs, or set hardware.card_batch.",
+    "CUDA out of memory": "A GPU is out of memory: free it, or train with a smaller size or backbone.",
+    "MPS backend out of memory": "Apple's GPU is out of memory: free it, or give a run a lower hardware.card_batch.",
     "Timed out waiting": "A rank hangs, and the others have given up waiting for it.",
     "closed by peer": "Another rank has stopped: see its message.",
     ": Broken pipe": "Another rank has stopped: see its message.",
     "reset by peer": "Another rank has stopped: see its message.",
 }
+GOES_ON = "All that was saved is whole, and the same command goes on from there."
 WITHOUT_TORCH = "{} needs {}, which this install lacks. For the full one, in a new environment: pip install ."
 
 
@@ -43,6 +44,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # Windows writes to a file or a pipe in an 8-bit code page.
         sys.stdout.reconfigure(errors="backslashreplace")
     warnings.filterwarnings("ignore", ".* could be decompression bomb")  # `imaging` has a limit of its own.
+    resumes = options.command not in ("identify", "explain", "serve")
     try:
         with interrupting_on_sigterm():
             return int(options.action(options) or 0)
@@ -50,7 +52,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if getattr(options, "lock_is_held", False):
             # Our torchrun ends a rank this way when another has crashed, which must not pass for a clean stop.
             signal.raise_signal(signal.SIGTERM)
-        failure: RunError = Stopped()
+        failure: RunError = Stopped() if resumes else RunError("Stopped.")
     except RunError as error:
         failure = error
     except Exception as error:
@@ -63,7 +65,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
                 traceback.print_exc()
                 os._exit(1)
             raise
-        failure = RunError(f"{advice} All that was saved is whole, and the same command goes on from there.")
+        failure = RunError(f"{advice} {GOES_ON}" if resumes else advice)
     if not is_first_rank():
         time.sleep(5)  # If the first rank has the same news, torchrun ends this one before it repeats it.
     is_our_rank_stopped = isinstance(failure, Stopped) and getattr(options, "lock_is_held", False)

@@ -70,7 +70,8 @@ def kind_of_cells(path: Path, columns: pd.DataFrame, names: pd.Series, positive:
         if len(classes) != 2:
             raise InputError(
                 f"{path} holds numbers such as {strangers.iloc[0]}, which are not labels. One probability suits "
-                f"two classes, and the data has {len(classes):,}. Name the label's column with data.label_column."
+                f"two classes, and the data has {len(classes):,}. Correct it, or give a run the label's column with "
+                "data.label_column."
             )
         return Cells(classes=(positive_class(classes, str(columns.columns[0]), positive),))
     for separator in (", ", ",", "; ", ";", "|", " "):
@@ -85,7 +86,8 @@ def kind_of_cells(path: Path, columns: pd.DataFrame, names: pd.Series, positive:
         if len(words) > len(ranked) and (words.str.fullmatch(r"\d*\.\d+|[\[{].*") & ~words.isin(classes)).any():
             raise InputError(
                 f"{path} has cells such as {strangers.iloc[0]!r}. We write a label, ranked labels or probabilities, "
-                "but not these. Leave the file out with data.ignore, and make them from test.parquet."
+                "but not these. Do without the file (for a run, with data.ignore), and make them from probabilities, "
+                "such as a run's test.parquet."
             )
         if is_usable and len(words) > len(ranked) and (are_classes or are_ids):
             return Cells(max(map(len, ranked)), separator)
@@ -124,8 +126,8 @@ def _column_classes(path: Path, headers: pd.Index, names: pd.Series) -> tuple[st
             return tuple(by_header.get(key, header) for key, header in zip(theirs, headers, strict=True))
     raise InputError(
         f"{path} needs an id and a label column, or an id and a column for each class, and has none for "
-        f"{some(names.index.difference(headers), 3)}. Name the label's column with data.label_column, "
-        "or leave the file out with data.ignore."
+        f"{some(names.index.difference(headers), 3)}. Correct it, or do without it. A run can name the label's "
+        "column with data.label_column, or leave the file out with data.ignore."
     )
 
 
