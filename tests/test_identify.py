@@ -2,8 +2,10 @@
 
 import io
 import json
+import re
 import shutil
 import tempfile
+from unittest.mock import Mock
 
 import numpy as np
 import pandas as pd
@@ -14,6 +16,7 @@ from PIL import ExifTags, Image
 import snakeclef
 from helpers import TINY_RECIPE, Project, as_2023, photos, read_text_table
 from snakeclef.cli import main
+from snakeclef.deploy.identify import Identifier, PostProcessor
 from snakeclef.deploy.photo_files import as_files
 from snakeclef.errors import InputError
 from snakeclef.tables.checklist import read_checklist
@@ -59,12 +62,13 @@ def test_a_photo_in_memory_gives_what_its_file_gives(toy, tmp_path, monkeypatch)
     monkeypatch.setattr(tempfile, "tempdir", str(scratch))
     loaded, expected = Image.open(path).convert("RGB"), model.identify(path)
     pixels = np.rot90(np.asarray(loaded), -1)
-    with path.open("rb") as file:
+    with path.open("rb") as file, tempfile.SpooledTemporaryFile() as upload:
+        upload.write(path.read_bytes())
         for photo in (
             path.read_bytes(), io.BytesIO(path.read_bytes()), file, Image.open(path), loaded, pixels, pixels / 255,
             pixels.astype(np.float32), pixels.astype(int), pixels.astype(np.uint16) * 257,
             np.dstack([pixels, np.full(pixels.shape[:2], 255, np.uint8)]),
-            torch.tensor(pixels.transpose(2, 0, 1) / 255), [pixels, pixels],
+            torch.tensor(pixels.transpose(2, 0, 1) / 255), [pixels, pixels], upload,
         ):  # fmt: skip
             assert_same(model.identify(photo), expected)
     assert loaded.size == (60, 44)
@@ -96,6 +100,7 @@ def test_what_is_no_photo_is_refused(toy):
         (b"words", "Photo 1 is unreadable: not a photo"), (closed, "closed"), (pixels[None], r"shape \(1, 20, 30, 3\)"),
         (pixels[..., :2], "shape"), (pixels[:0], "shape"), (4 * pixels - 2, "normalisation"), (pixels * np.nan, "nan"),
         (pixels > 0.5, "bool"), ((1023 * pixels).astype(np.uint16), "from 0 to 255"), (7, "Save the int"),
+        (io.StringIO("words"), "opened as text"),
     ):  # fmt: skip
         with pytest.raises(InputError, match=message):
             model.identify(photo)
@@ -177,12 +182,53 @@ def test_a_checklist_on_the_command_line(toy, tmp_path, capsys):
     written = pd.read_csv(tmp_path / "out.csv", index_col=0).iloc[0]
     assert written.tolist() == (model.bundle.classes == last["class_id"]).tolist()
 
+    classes = model.bundle.classes
+    (tmp_path / "sample.csv").write_text(f"file_path,labels\n{photo.name},{' '.join(classes[:4])}\n")
+    (tmp_path / "list.txt").write_text("\n".join(classes[-2:]))
+    assert main([*command, str(photo.parent), *flags]) == 0
+    assert sorted(read_text_table(tmp_path / "out.csv")["labels"][0].split()) == sorted(classes[-2:])
 
-def test_the_advice_for_an_ambiguous_photo_can_be_followed(toy, tmp_path, capsys):
+
+def test_a_checklist_holds_where_a_mask_rules_out_all_of_it(toy):
+    model = snakeclef.load(toy / "model")
+    query, listed = model.query([min(toy.glob("data/pubtest/*"))], {}, None), np.arange(6) == 4
+    post_processor = PostProcessor.of(model.bundle, query, listed)
+    result = post_processor.combine([])
+    result.probabilities[:], result.table["prediction"] = np.eye(6)[1], 1
+    assert post_processor.details(result, None)["class_id"].tolist() == [model.bundle.classes[4]]
+    assert post_processor.to_submit(result).tolist() == [listed.tolist()]
+
+
+@pytest.mark.parametrize("table", ["image_id\nsnake\n", "file_path\nsnake.jpg\n"])
+def test_the_advice_for_an_ambiguous_photo_can_be_followed(toy, tmp_path, capsys, table):
     photos(tmp_path, ["monday/snake.jpg", "tuesday/snake.jpg"])
-    (tmp_path / "test.csv").write_text("image_id\nsnake\n")
+    (tmp_path / "test.csv").write_text(table)
     command = ["identify", str(toy / "model"), str(tmp_path / "test.csv"), "--out", str(tmp_path / "out.csv")]
     assert main(command) == 2
     assert "give identify its folder with --photos" in capsys.readouterr().err
     assert main([*command, "--photos", str(tmp_path / "monday")]) == 0
     assert len(read_text_table(tmp_path / "out.csv")) == 1
+
+
+@pytest.mark.parametrize(
+    ("table", "wanted", "others"),
+    [
+        ("test.csv", ["monday/a.jpg", "tuesday/b.jpg"], []),
+        ("test.csv", ["photos/a.jpg", "photos/B.JPG"], []),
+        ("test.csv", ["test/a.jpg", "test/b.jpg"], ["train/a.jpg", "train/b.jpg"]),
+        ("train.csv", ["train/a.jpg", "train/b.jpg"], ["test/a.jpg", "test/b.jpg"]),
+        ("test.csv", ["x-large_size/a.jpg", "x-large_size/b.jpg"], ["x-small_size/a.jpg", "x-small_size/b.jpg"]),
+    ],
+)
+def test_a_tables_photos_are_found_as_in_training(toy, tmp_path, table, wanted, others):
+    photos(tmp_path, wanted + others)
+    (tmp_path / table).write_text("file_path\na.jpg\nb.jpg\n")
+    query = snakeclef.load(toy / "model").query([tmp_path / table], {}, None)
+    assert [query.folder / path for path in query.photos["location"]] == [tmp_path / path for path in wanted]
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt(), RuntimeError("CUDA out of memory")])
+def test_identify_does_not_claim_to_have_saved_its_progress(toy, monkeypatch, capsys, error):
+    monkeypatch.setattr(Identifier, "predict_one", Mock(side_effect=error))
+    assert main(["identify", str(toy / "model"), str(min(toy.glob("data/pubtest/*")))]) == 1
+    assert re.fullmatch(r"snakeclef: (Stopped|A GPU is out of memory[^.]*)\.\n", capsys.readouterr().err)

@@ -49,7 +49,9 @@ def write_photo(folder: Path, content: bytes, name: str) -> tuple[Path, imaging.
 def _content(photo: Any, name: str) -> bytes:
     if isinstance(photo, bytes | bytearray | memoryview):
         return bytes(photo)
-    if isinstance(photo, io.BufferedIOBase | io.RawIOBase):
+    if isinstance(photo, io.TextIOBase):
+        raise InputError(f'{name} is a file that was opened as text. Open it with "rb".')
+    if isinstance(photo, io.IOBase):
         if photo.seekable():
             photo.seek(0)
         return photo.read() or b""

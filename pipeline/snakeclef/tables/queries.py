@@ -1,7 +1,8 @@
 """What an exported model is asked about: one observation's photos, a folder of photos, or a test table."""
 
+import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,6 +17,7 @@ from snakeclef.errors import InputError
 from snakeclef.tables.columns import UNKNOWN, as_flags, as_ids, as_paths, is_blank
 from snakeclef.tables.csv_reader import find_headers, plain
 from snakeclef.tables.data_folder import (
+    PATHS_TRIED,
     PHOTO_FILE,
     TABLE_ENDINGS,
     holds_anything,
@@ -185,17 +187,19 @@ def _is_a_table(path: Path) -> bool:
 
 
 def _with_photos(path: Path, named: DataConfig, folder: Path) -> tuple[Path, Locator, Table]:
-    """A folder below which the table's paths exist spares listing a whole download."""
+    """The photos are found as in training. Where one folder alone has them all, a whole download is not listed."""
     usual = (*filter(None, [named.photo_column]), *PHOTO_HEADERS)
     cells = read_cells(path, (*usual, *OBSERVATION_HEADERS), lambda cell: bool(re.search(PHOTO_FILE, cell.lower())))
-    table = Table(path, path.name, cells, "test")
+    table = Table(path, path.name, cells, split_of(path.stem) or "test")
     if not holds_anything(folder):
         raise InputError(f"{folder} is empty, or not a folder. Name the photos' folder with --photos.")
-    found = survey(folder)
+    folders = survey(folder).folders
     for header in find_headers(cells, usual):
-        names = as_paths(as_ids(path, cells[header]))
-        if root := found.photo_root(names, named.photo_size, prefer="test"):
-            return root, Locator(names.unique().tolist()), replace(table, photos=as_ids(path, cells[header]))
+        names = as_paths(as_ids(path, cells[header])).unique().tolist()
+        tried = names[:: max(1, len(names) // PATHS_TRIED)]
+        roots = [root for root in folders if any(_are_below(root, tried))]
+        if len(roots) == 1 and all(_are_below(roots[0], names)):
+            return roots[0], Locator(names), replace(table, photos=as_ids(path, cells[header]))
     locator = Locator(list_photos(folder), named.photo_size)
     if not locator.paths or (table := with_photos(table, locator, named, True)).photos is None:
         raise InputError(
@@ -203,3 +207,7 @@ def _with_photos(path: Path, named: DataConfig, folder: Path) -> tuple[Path, Loc
             f"is under {folder}. Name their folder with --photos."
         )
     return folder, locator, table
+
+
+def _are_below(root: Path, names: list[str]) -> Iterator[bool]:
+    return (os.path.isfile(os.path.join(root, name)) for name in names)
