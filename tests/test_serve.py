@@ -9,6 +9,7 @@ import os
 import re
 import shutil
 import signal
+import socket
 import struct
 import subprocess
 import sys
@@ -27,6 +28,7 @@ from snakeclef.cli import main
 from snakeclef.commands import parser
 from snakeclef.deploy.identify import CAUTION
 from snakeclef.deploy.output import percent
+from snakeclef.tables.sightings import PLACE, SEASON
 from test_identify import export_toy
 
 if not find_spec("gradio"):
@@ -113,7 +115,7 @@ def test_the_page_asks_for_the_fields_that_the_model_has(server):
     from snakeclef.deploy.web.page import create_page
 
     model = snakeclef.load(server.folder / "model")
-    model.bundle.description["calibrations"][-1]["fields"] = ["code", "latitude and longitude", "time of year"]
+    model.bundle.description["calibrations"][-1]["fields"] = ["code", PLACE, SEASON]
     parts = create_page(model).get_config_file()["components"]
     inputs = [part["props"] for part in parts if part["type"] in ("dropdown", "textbox")]
     assert [one["label"] for one in inputs] == ["Country", "Latitude", "Longitude", "Date"]
@@ -171,6 +173,13 @@ def test_it_serves_only_this_computer_and_no_other_file(server):
     assert server.client.get("/config").json()["analytics_enabled"] is False
     assert "tried the network" not in server.log.read_text()
     assert_nothing_is_kept(server)
+
+
+def test_the_address_that_is_printed_can_be_opened():
+    from snakeclef.deploy.web.server import addresses
+
+    assert (addresses("127.0.0.1", 80), addresses("::1", 80)) == ("http://127.0.0.1:80", "http://[::1]:80")
+    assert addresses("0.0.0.0", 80) == f"http://127.0.0.1:80 (from another device, http://{socket.gethostname()}:80)"
 
 
 def test_a_busy_port_and_a_missing_extra_are_explained(server, capsys, monkeypatch):

@@ -20,6 +20,7 @@ from snakeclef.tables.columns import UNKNOWN
 from snakeclef.tables.dataset import THEIRS
 from snakeclef.tables.metadata import country_code
 from snakeclef.tables.scores import read_small_table
+from snakeclef.tables.sightings import PLACE, SEASON
 
 FOLDER = Path(__file__).parent
 STYLE, SCRIPT = FOLDER / "page.css", FOLDER / "page.js"
@@ -30,7 +31,7 @@ TEMPLATES = Environment(loader=FileSystemLoader(FOLDER), autoescape=True, undefi
 PARTS: Any = TEMPLATES.get_template("page.html.jinja").module
 LABELS = {"code": "Country", "country": "Region"}
 # The fields that are not categories: their inputs, with an example of each.
-TYPED = {"latitude and longitude": {"latitude": "-1.29", "longitude": "36.82"}, "time of year": {"date": "2024-03-01"}}
+TYPED = {PLACE: {"latitude": "-1.29", "longitude": "36.82"}, SEASON: {"date": "2024-03-01"}}
 
 
 def create_page(identifier: Identifier) -> gr.Blocks:

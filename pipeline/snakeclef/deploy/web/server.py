@@ -20,6 +20,7 @@ from snakeclef.errors import InputError, RunError
 
 # Gradio's other routes store uploads, and serve or fetch files.
 OPEN_PATHS = re.compile(r"/(identify(\.csv|\.html)?|config|theme\.css|favicon\.ico|(assets|static|svelte)/.*)?")
+EVERY_ADDRESS = {"0.0.0.0": "127.0.0.1", "::": "[::1]"}
 OWN_ORIGIN_ONLY = "default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:"
 
 
@@ -30,9 +31,15 @@ def serve(identifier: Identifier, host: str, port: int) -> None:
         raise InputError(f"Cannot listen on {host}, port {port}: {error}. Name another --host or --port.") from None
     with listener, suppress(KeyboardInterrupt):
         server = uvicorn.Server(uvicorn.Config(create_app(identifier), log_level="warning"))
-        address = f"[{host}]" if ":" in host else host
-        say(f"Open http://{address}:{listener.getsockname()[1]} in a browser. Ctrl-C stops it.")
+        say(f"Open {addresses(*listener.getsockname()[:2])} in a browser. Ctrl-C stops it.")
         server.run([listener])
+
+
+def addresses(host: str, port: int) -> str:
+    """0.0.0.0 stands for all of this computer's addresses, and a phone cannot open it."""
+    own = EVERY_ADDRESS.get(host, f"[{host}]" if ":" in host else host)
+    elsewhere = f" (from another device, http://{socket.gethostname()}:{port})" if host in EVERY_ADDRESS else ""
+    return f"http://{own}:{port}{elsewhere}"
 
 
 def create_app(identifier: Identifier) -> FastAPI:
