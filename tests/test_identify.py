@@ -19,8 +19,12 @@ from snakeclef.cli import main
 from snakeclef.deploy.identify import Identifier, PostProcessor
 from snakeclef.deploy.photo_files import as_files
 from snakeclef.errors import InputError
+from snakeclef.scoring.priors import Prior
+from snakeclef.scoring.ranges import Ranges
+from snakeclef.tables import grid
 from snakeclef.tables.checklist import read_checklist
 from snakeclef.tables.layouts.snakeclef import TEST_2023
+from snakeclef.tables.sightings import PLACE
 
 WHERE_AND_WHEN = {
     ExifTags.IFD.GPSInfo: {ExifTags.GPS.GPSLatitude: (10, 30, 0)},
@@ -225,6 +229,17 @@ def test_a_tables_photos_are_found_as_in_training(toy, tmp_path, table, wanted, 
     (tmp_path / table).write_text("file_path\na.jpg\nb.jpg\n")
     query = snakeclef.load(toy / "model").query([tmp_path / table], {}, None)
     assert [query.folder / path for path in query.photos["location"]] == [tmp_path / path for path in wanted]
+
+
+def test_a_place_far_from_every_sighting_is_not_used(toy, capsys):
+    model, photo = snakeclef.load(toy / "model"), min(toy.glob("data/pubtest/*"))
+    calibrations = model.bundle.description["calibrations"]
+    calibrations[1:] = [next(one for one in calibrations if len(one["fields"]) == 1) | {"fields": [PLACE]}]
+    ranges = Ranges.fit(grid.cells(np.array([-10.0]), np.array([-50.0])), np.array([0]), np.array([30.0]), 6)
+    vars(model.bundle)["prior"] = lambda fields: Prior(np.zeros(6, np.float32), dict.fromkeys(fields, ranges))
+    assert model.identify(photo, latitude=-14, longitude=-47).attrs["fields"] == [PLACE]
+    assert_same(model.identify(photo, latitude=-10, longitude=50), model.identify(photo))
+    assert "may lack the species" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt(), RuntimeError("CUDA out of memory")])

@@ -237,7 +237,7 @@ def test_a_convnet_maps_where_its_class_is_and_a_wrong_graph_is_refused(tmp_path
 
 
 def test_the_map_is_zero_outside_the_view(project):
-    flags = member_settings(views="centre", crop_fraction=1)
+    flags = member_settings(views="pair", crop_fraction=1)
     project.run("run", *flags)
     project.run("export", str(project.folder / "model"), *flags)
     wide = Image.open(project.photo("test", 0)).resize((200, 100))

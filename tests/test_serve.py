@@ -109,6 +109,10 @@ def test_the_result_shows_a_sure_name_the_genus_and_a_place_that_was_not_used(se
     unfamiliar = result(server.model.bundle, {}, facts | {"sure": False, "familiar": False}, [])
     assert "none of the 6 species" in unfamiliar
     assert "<h2>" not in unfamiliar
+    placed = result(
+        server.model.bundle, {"latitude": "", "date": "2024-03-01"}, facts | {"fields": [PLACE, SEASON]}, []
+    )
+    assert "The photo itself gave the latitude and longitude. " in placed
 
 
 def test_the_page_asks_for_the_fields_that_the_model_has(server):

@@ -20,6 +20,9 @@ from snakeclef.scoring.decisions import Rule
 from snakeclef.scoring.ensemble import Ensemble, combine
 from snakeclef.scoring.observations import PARTS, TEST, Observations, Source
 from snakeclef.scoring.open_set import UNKNOWN_PRIOR
+from snakeclef.scoring.priors import Field
+from snakeclef.scoring.ranges import Ranges
+from snakeclef.tables import grid
 from snakeclef.tables.checklist import as_checklist, read_checklist
 from snakeclef.tables.columns import UNKNOWN
 from snakeclef.tables.queries import Query
@@ -33,6 +36,7 @@ CANDIDATES = 5
 CAUTION = "This is no guide to whether an animal is dangerous. Keep your distance; after a bite, get medical help."
 TORCH_START_SECONDS, ONNX_START_SECONDS = 6, 1  # With less time left, no network is loaded.
 EXIT_SECONDS = 2
+LEAST_SIGHTINGS = 0.01  # by the widest kernel, which is one about 1,500 km away
 Writer = Callable[[pd.DataFrame, np.ndarray], None]  # the predictions, and their probabilities [observations, classes]
 
 
@@ -98,7 +102,7 @@ class Identifier:
 
         post_processor = PostProcessor.of(self.bundle, query, self.listed)
         fields = post_processor.observations.priors[TEST].fields
-        if unseen := [name for name, field in fields.items() if field.rows(query.photos, name)[0] < 0]:
+        if unseen := [name for name, field in fields.items() if _is_unseen(field, query.photos, name)]:
             warn(f"No training photo had this {some(unseen)}, so it is not used. The model may lack the species.")
             known = replace(query, photos=query.photos.drop(columns=unseen))
             post_processor = PostProcessor.of(self.bundle, known, self.listed)
@@ -185,6 +189,15 @@ def deadline(began: float, minutes: float | None) -> float | None:
     if minutes is not None and not 0 < minutes < float("inf"):
         raise InputError(f"The time limit is {minutes} minutes. Give a number above 0.")
     return minutes and began + 60 * minutes
+
+
+def _is_unseen(field: Field | Ranges, photos: pd.DataFrame, name: str) -> bool:
+    """Whether training had nothing like the first photo's value. A lost minus sign often gives such a place."""
+    row = field.rows(photos, name)[:1]
+    if isinstance(field, Ranges) and row[0] >= 0:
+        nearby = sum(widest.near(grid.centres(row), len(field.sizes)).sum() for widest in field.kernels[:1])
+        return bool(nearby < LEAST_SIGHTINGS)
+    return bool(row[0] < 0)
 
 
 def _only_listed(probabilities: np.ndarray, listed: np.ndarray) -> np.ndarray:

@@ -95,10 +95,10 @@ def where_it_looks(networks: list[ExportedNetwork], photo: Image.Image) -> np.nd
     """A coarse map over the whole photo: [64, 64], from 0 to 1. None if no network shows one.
 
     It is the locator's attention if a member zooms. Otherwise it is one member's class attention or class activation
-    map in its first view, and 0 outside that view.
+    map in the whole or the centre view, and 0 outside that view.
     """
     locators = [(entry.locator, "whole") for entry in networks if entry.locator]
-    others = [(entry, entry.config.tta.view_names[0].removesuffix("-flip")) for entry in networks]
+    others = [(entry, "whole" if "whole" in entry.config.tta.view_names else "centre") for entry in networks]
     for entry, view in locators or others:
         if (heat := entry.runtime.map_of(photo, view)) is not None:
             box = MAP_SIDE * np.divide(view_box(photo, entry.config, view, None), photo.size * 2)

@@ -30,8 +30,8 @@ THEME = gr.themes.Default(
 TEMPLATES = Environment(loader=FileSystemLoader(FOLDER), autoescape=True, undefined=StrictUndefined)
 PARTS: Any = TEMPLATES.get_template("page.html.jinja").module
 LABELS = {"code": "Country", "country": "Region"}
-# The fields that are not categories: their inputs, with an example of each.
-TYPED = {PLACE: {"latitude": "-1.29", "longitude": "36.82"}, SEASON: {"date": "2024-03-01"}}
+# The fields that are not categories: their inputs, with a hint for each.
+TYPED = {PLACE: {"latitude": "such as -1.29", "longitude": "such as 36.82"}, SEASON: {"date": "YYYY-MM-DD"}}
 
 
 def create_page(identifier: Identifier) -> gr.Blocks:
@@ -61,7 +61,8 @@ def result(bundle: Bundle, metadata: Mapping[str, str], facts: Mapping[str, Any]
     given = {name for name, value in metadata.items() if value.strip().lower() not in ("", UNKNOWN)}
     unused = [one for one in bundle.fields if given.intersection(_input_names(one)) and one not in facts["fields"]]
     sentences = list(doubts(facts, bundle)), list(notes(facts))
-    labels = list(map(_label, facts["fields"])), list(map(_label, unused))
+    from_exif = [one for one in facts["fields"] if one in TYPED and given.isdisjoint(TYPED[one])]
+    labels = [list(map(_label, fields)) for fields in (facts["fields"], unused, from_exif)]
     return str(PARTS.result(facts, *sentences, *labels, list(map(_as_address, looks)), percent))
 
 
@@ -76,7 +77,7 @@ def _fields(bundle: Bundle) -> dict[str, gr.Textbox | gr.Dropdown]:
         for name in _input_names(field):
             settings: dict[str, Any] = {"label": _label(name), "interactive": True, "min_width": 140}
             if field in TYPED:
-                inputs[name] = gr.Textbox(placeholder=f"such as {TYPED[field][name]}", max_lines=1, **settings)
+                inputs[name] = gr.Textbox(placeholder=TYPED[field][name], max_lines=1, **settings)
             else:
                 values = set(counts["value"][counts["field"] == field]) - {UNKNOWN}
                 choices = sorted(map(_country_name, values) if field == "code" else values)
