@@ -1,6 +1,7 @@
 """ONNX exports: against the pipeline's own predictions, in int8, and with no torch."""
 
 import json
+import operator
 import os
 import subprocess
 import sys
@@ -13,6 +14,7 @@ import pandas as pd
 import pytest
 import torch
 from packaging.requirements import Requirement
+from packaging.version import Version
 from PIL import Image
 from timm.models.vision_transformer import LayerScale
 
@@ -258,7 +260,12 @@ def test_the_install_without_torch_has_the_full_ones_version_ranges_and_files():
     full, lite = (tomllib.loads((ROOT / name / "pyproject.toml").read_text()) for name in (".", "lite"))
     extras = chain(*full["project"]["optional-dependencies"].values())
     ranges = {Requirement(line).name: line for line in [*(ROOT / "requirements.txt").read_text().split(), *extras]}
-    assert all(line.startswith(ranges.get(Requirement(line).name, "")) for line in lite["project"]["dependencies"])
+    for ours in map(Requirement, lite["project"]["dependencies"]):  # It may only lower a cap.
+        bounds = {one.operator: Version(one.version) for one in ours.specifier}
+        for theirs in Requirement(ranges.get(ours.name, ours.name)).specifier:
+            assert (operator.le if theirs.operator == "<" else operator.eq)(
+                bounds[theirs.operator], Version(theirs.version)
+            )
     assert lite["project"]["version"] == full["project"]["version"]
     files, lite_files = (set(one["tool"]["setuptools"]["package-data"]["snakeclef"]) for one in (full, lite))
     assert files <= lite_files
