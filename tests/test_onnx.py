@@ -133,7 +133,7 @@ def test_int8_is_kept_only_where_the_validation_predictions_agree(project, monke
     flags = member_settings(frozen=True, folds="all", weights=str(project.folder / "start.pth"), views="centre")
     project.run("run", *flags)
     with monkeypatch.context() as spoilt:
-        spoilt.setattr(int8, "LARGEST_WEIGHT", 0.6)  # Nearly every weight rounds to 0.
+        spoilt.setattr(int8, "_round_by_gptq", lambda weight, _: torch.zeros_like(weight))
         assert "graphs are float32: int8 agrees" in project.run("export", str(project.folder / "a"), "--onnx", *flags)
     assert "graphs are int8" in project.run("export", str(project.folder / "b"), "--onnx", *flags)
     assert "They are int8." in (project.folder / "b/README.md").read_text()
@@ -161,8 +161,17 @@ def test_int8_bears_outliers_in_channels_and_tokens():
     inputs[:, 3] *= 100
     layer.weight.data[:, 3] /= 100
     inputs[0] *= 1000
-    ours = int8.Int8Linear(layer, *inputs.aminmax(dim=0), inputs[1:].mean(0)).simulate(inputs)
+    ours = int8.Int8Linear(layer, *inputs.aminmax(dim=0), inputs[1:]).simulate(inputs)
     assert ((ours - layer(inputs)).norm(dim=1) < 0.05 * layer(inputs).norm(dim=1)).all()
+
+
+def test_gptq_beats_the_nearest_levels_on_new_inputs():
+    torch.manual_seed(0)
+    weight, inputs = 15 * torch.randn(32, 64), torch.randn(400, 8) @ torch.randn(8, 64) + 0.1 * torch.randn(400, 64)
+    rounded = int8._round_by_gptq(weight, inputs[:200])
+    ours, nearest = ((inputs[200:] @ (one - weight).T).norm() for one in (rounded, weight.round()))
+    assert rounded.equal(rounded.round())
+    assert ours < 0.7 * nearest
 
 
 def test_an_int8_graph_is_close_to_torch_with_its_scales_folded(tmp_path):

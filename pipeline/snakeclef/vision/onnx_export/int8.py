@@ -27,6 +27,8 @@ FLOAT_SHARE = 0.05  # of the linear layers' work and of their weights
 # quiet in the calibration may fire on a new photo.
 CENTRED, AFTER_GELU = (128, 0.5), (48, 0.25)
 ONE_SIDED = 0.4  # Such inputs are never more negative than this share of a usual channel's highest.
+SAMPLED_TOKENS = 128  # of a view
+DAMPING = 0.3  # far above GPTQ's, since the sample is small
 TINY = 1e-6
 
 
@@ -38,15 +40,16 @@ class Int8Linear(nn.Module):
     weight_scale: Tensor
     bias: Tensor
 
-    def __init__(self, layer: nn.Linear, lowest: Tensor, highest: Tensor, mean: Tensor) -> None:
-        """lowest, highest, mean: [channels], of the layer's inputs."""
+    def __init__(self, layer: nn.Linear, lowest: Tensor, highest: Tensor, sample: Tensor) -> None:
+        """Of the layer's inputs. lowest, highest: [channels]. sample: [tokens, channels]."""
         super().__init__()
         weight, largest = layer.weight.detach(), torch.maximum(highest, -lowest)
         is_one_sided = -lowest.min() < ONE_SIDED * highest.median()
         self.zero_point, strength = AFTER_GELU if is_one_sided else CENTRED
         smoothing = (weight.abs().amax(0).clamp(min=TINY) / largest.clamp(min=TINY)) ** strength
         scale = (weight / smoothing).abs().amax(1).clamp(min=TINY) / LARGEST_WEIGHT
-        rounded = (weight / smoothing / scale[:, None]).round()
+        mean = sample.mean(0)
+        rounded = _round_by_gptq(weight / smoothing / scale[:, None], (sample - mean) * smoothing)
         # The bias takes up the mean error of rounding.
         bias = (weight - rounded * smoothing * scale[:, None]) @ mean
         self.register_buffer("smoothing", smoothing)
@@ -75,6 +78,20 @@ class Int8Linear(nn.Module):
         operands = [levels, self.weight_int8, torch.tensor(1.0), self.weight_scale, zero]
         shape = len(tokens), len(self.bias)
         return operator("com.microsoft::MatMulIntegerToFloat", operands, dtype=torch.float32, shape=shape, version=1)
+
+
+def _round_by_gptq(weight: Tensor, sample: Tensor) -> Tensor:
+    """Later channels make up for each one's error of rounding. weight: [outputs, channels]."""
+    hessian = sample.T @ sample
+    hessian.diagonal().add_(DAMPING * hessian.diagonal().mean() + TINY)
+    lower = torch.linalg.cholesky(torch.cholesky_inverse(torch.linalg.cholesky(hessian))).contiguous()
+    rounded = weight.T.clone(memory_format=torch.contiguous_format)
+    errors = torch.empty_like(rounded)
+    for channel, shares in enumerate(lower):
+        wanted = rounded[channel] - shares[:channel] @ errors[:channel]
+        rounded[channel] = wanted.round().clamp(-LARGEST_WEIGHT, LARGEST_WEIGHT)
+        errors[channel] = (wanted - rounded[channel]) / shares[channel]
+    return rounded.T
 
 
 class HalfLinear(nn.Module):
@@ -129,12 +146,14 @@ def _fold_scales(block: Any) -> None:
 
 
 def _choose(module: SharedPass, layers: list[nn.Linear], pixels: Tensor) -> dict[nn.Linear, Int8Linear]:
-    inputs: dict[nn.Linear, list[Tensor]] = defaultdict(list)  # for each view: the lowest, highest and mean
+    inputs: dict[nn.Linear, list[tuple[Tensor, ...]]] = defaultdict(list)  # for each view: lowest, highest, sample
     work: dict[nn.Linear, int] = {}
+    generator = torch.Generator().manual_seed(0)
 
     def record(layer: nn.Linear, given: tuple[Tensor], _output: Tensor) -> None:
         tokens = given[0].reshape(-1, layer.in_features)
-        inputs[layer].append(torch.stack([*tokens.aminmax(dim=0), tokens.mean(0)]))
+        sample = tokens[torch.randperm(len(tokens), generator=generator)[:SAMPLED_TOKENS]].bfloat16()
+        inputs[layer].append((*tokens.aminmax(dim=0), sample))
         work[layer] = len(tokens) * layer.weight.numel()
 
     with torch.no_grad(), _watching(layers, record):
@@ -142,8 +161,8 @@ def _choose(module: SharedPass, layers: list[nn.Linear], pixels: Tensor) -> dict
             module.predict(view[None])
     int8 = {}
     for layer, by_view in inputs.items():
-        lowest, highest, mean = torch.stack(by_view, 1)
-        int8[layer] = Int8Linear(layer, lowest.amin(0), highest.amax(0), mean.mean(0))
+        lowest, highest, sample = map(torch.vstack, zip(*by_view, strict=True))
+        int8[layer] = Int8Linear(layer, lowest.amin(0), highest.amax(0), sample.float())
 
     harm = _harm(module, int8, pixels[: len(pixels) // 4 + 1]) if int8 else {}
     weights, all_work = sum(layer.weight.numel() for layer in work), sum(work.values())
