@@ -27,7 +27,7 @@ VIEWS_A_THREAD = 32  # in one chunk
 
 @dataclass(frozen=True)
 class OnnxRuntime:
-    """A graph takes one view at a time, so no photo shares an int8 scale with another. Views run side by side."""
+    """A graph takes one view at a time. Views run side by side."""
 
     config: MemberConfig
     session: onnxruntime.InferenceSession
