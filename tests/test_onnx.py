@@ -185,11 +185,11 @@ def test_an_int8_graph_is_close_to_torch_with_its_scales_folded(tmp_path):
                 torch.nn.init.normal_(values, std=1 if values.ndim == 1 else 0.1)
     del network.backbone.blocks[1:-1]
     module, pixels = SharedPass([network]).eval(), np.random.default_rng(0).integers(0, 256, (8, 64, 64, 3), np.uint8)
-    expected = onnx_graph.outputs_of(module, pixels)
+    expected = outputs_of(module, pixels)
     assert int8.quantise(module, pixels[:6]) >= 7
     mlp = network.backbone.blocks[0].mlp
     assert (mlp.fc1.zero_point, mlp.fc2.zero_point) == (128, 48)
-    onnx_graph.write_graph(module, pixels[0], list(expected), tmp_path / "model.onnx")
+    write_graph(module, pixels[0], list(expected), tmp_path / "model.onnx")
     ours, theirs = OnnxRuntime.load(config, tmp_path / "model.onnx").predict(pixels), expected["outputs"]
     assert 0 < np.linalg.norm(ours - theirs) < 0.03 * np.linalg.norm(theirs)
 

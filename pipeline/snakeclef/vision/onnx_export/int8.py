@@ -125,7 +125,7 @@ def quantise(module: SharedPass, views: np.ndarray | None) -> int:
             module.set_submodule(name, int8.get(child) or HalfLinear(child))
     for block in backbones:
         if isinstance(block, ClassTokenBlock):  # It drops the other tokens only after the projection.
-            block.attn.proj.register_forward_pre_hook(lambda _, inputs: inputs[0][:, :1])
+            block.get_submodule("attn.proj").register_forward_pre_hook(lambda _, inputs: inputs[0][:, :1])
         if isinstance(block, Block) and type(block.mlp) is Mlp and getattr(block.attn, "gate", None) is None:
             _fold_scales(block)
     return len(int8)
