@@ -29,7 +29,7 @@ SYSTEM_FAILURES = {
     "reset by peer": "Another rank has stopped: see its message.",
 }
 GOES_ON = "All that was saved is whole, and the same command goes on from there."
-WITHOUT_TORCH = "{} needs {}, which this install lacks. For the full one, in a new environment: pip install ."
+WITHOUT_TORCH = "{} needs {}, which this install lacks. In a clone and a new environment: pip install ."
 
 
 def run_script(method: Callable[[Any], object]) -> NoReturn:

@@ -77,18 +77,14 @@ class Survey:
         archive = next((file.name for file in self.files if file.suffix.lower() in ARCHIVES), None)
         return f"Unpack {archive} first." if archive else "Finish the download, or name its folder with --data."
 
-    def photo_root(self, paths: pd.Series, photo_size: str, prefer: str = "") -> Path | None:
+    def photo_root(self, paths: pd.Series, photo_size: str) -> Path | None:
         """The folder under which the table's paths exist. Of several whole sizes, the one nearest `photo_size`."""
         tried = paths.iloc[:: max(1, len(paths) // PATHS_TRIED)].tolist()
         hits = {root: sum(os.path.isfile(os.path.join(root, path)) for path in tried) for root in self.folders}
         best = max(hits.values())
         whole = [root for root in self.folders if hits[root] >= max(1, 0.97 * best)]
-
-        def preference(root: Path) -> tuple[bool, tuple[bool, int]]:
-            name = str(root.relative_to(self.folder)).lower()
-            return prefer not in name, size_preference(name, photo_size)
-
-        return min(whole, key=preference, default=None)
+        sizes = {root: size_preference(str(root.relative_to(self.folder)).lower(), photo_size) for root in whole}
+        return min(sizes, key=sizes.__getitem__, default=None)
 
 
 def survey(folder: Path) -> Survey:

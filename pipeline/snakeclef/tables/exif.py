@@ -16,12 +16,12 @@ UNSET = r"^(19[0-8]|\d{4}:01:01 00).*"
 
 def read_exif(paths: Iterable[Path]) -> pd.DataFrame:
     """latitude, longitude and date, as a table would have them, with a row for each photo."""
-    table = pd.DataFrame(map(_tags, paths), columns=[*AXES, "date"]).fillna("").astype(str)
+    table = pd.DataFrame(map(_tags, paths), columns=[*AXES, "date"], dtype=str)
     return table.assign(date=table["date"].str.replace(UNSET, "", regex=True))
 
 
 def _tags(path: Path) -> dict[str, str]:
-    tags = {}
+    tags = dict.fromkeys([*AXES, "date"], "")
     # Pillow raises many kinds of error on damaged EXIF. A photo that cannot be read is reported when it is decoded.
     with suppress(Exception), path.open("rb") as file:
         exif = open_file(file).getexif()
