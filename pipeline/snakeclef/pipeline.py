@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -160,7 +160,8 @@ class Pipeline:
             labelled = pd.concat([labelled, added.labelled])
         jobs = plan_jobs(context, self.dataset, labelled, self.left_out, self.folds.file)
         rounds = context.recipe.pseudo_labels.rounds
-        return plan_rounds(jobs, rounds, self.prepare.unlabelled, self.teacher_priors.key)
+        # A fold's key counts the whole training table, and is the same in every round.
+        return plan_rounds(jobs, rounds, self.prepare.unlabelled, cache(self.teacher_priors.key))
 
     @cached_property
     def teacher_priors(self) -> TeacherPriors:
